@@ -1,0 +1,69 @@
+"""Fixtures that run the installed `memfit` command as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+JOBS = ROOT / "tests" / "jobs"
+MEMFIT = Path(sys.executable).with_name("memfit")
+MIB = 1 << 20
+GIB = 1 << 30
+
+# Third-party telemetry and cloud probes stay off in everything that the tests start.
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    NO_GCE_CHECK="true",
+    RAY_USAGE_STATS_ENABLED="0",
+    TPU_SKIP_MDS_QUERY="1",
+    YOLO_AUTOINSTALL="false",
+    YOLO_OFFLINE="true",
+)
+
+
+class Memfit:
+    """Runs memfit in a test's own folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, *arguments, env=None, timeout=600, **options):
+        return subprocess.run(
+            [MEMFIT, *map(str, arguments)],
+            cwd=self.folder,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            check=False,
+            **options,
+        )
+
+    def json(self, command, *arguments, code=0, **options):
+        """The JSON answer of a command that must end with `code`."""
+        result = self(command, "--json", *arguments, **options)
+        assert result.returncode == code, result.stdout + result.stderr
+        return json.loads(result.stdout)
+
+    def script(self, source, name="job.py"):
+        """Saves a Python script, and returns the command that runs it."""
+        (self.folder / name).write_text(textwrap.dedent(source))
+        return [sys.executable, name]
+
+
+@pytest.fixture
+def memfit(tmp_path):
+    return Memfit(tmp_path)
+
+
+@pytest.fixture
+def shared():
+    """The folder of reference jobs and real GPU data, which is not part of this repository."""
+    if "MEMFIT_SHARED" not in os.environ:
+        pytest.skip("MEMFIT_SHARED is not set")
+    return Path(os.environ["MEMFIT_SHARED"])
