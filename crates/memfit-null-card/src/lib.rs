@@ -1,0 +1,61 @@
+//! The imaginary card that all processes of one dry run share through a folder.
+//!
+//! The launcher [creates](NullCard::create) the card and [observes](NullCard::observe) it. The null GPU
+//! [opens](NullCard::open) it in each process of the job and charges memory to that process's share.
+//!
+//! A share counts for as long as its process holds a record lock. The kernel drops that lock at exit or
+//! `exec` and does not pass it on at `fork`, so nothing depends on clean-up or on process ids.
+
+mod card;
+mod layout;
+mod locks;
+mod notes;
+
+pub use card::{Holder, NullCard};
+pub use layout::MAX_DEVICES;
+
+/// The environment variable that holds the card's folder.
+pub const CARD_VARIABLE: &str = "MEMFIT_NULL_CARD";
+
+/// The null GPU's file name.
+pub const LIBRARY_FILE: &str = "libmemfit_null_gpu.so";
+
+/// Names under which jobs open the driver. Each must lead to [`LIBRARY_FILE`] on the library path.
+pub const LINK_NAMES: &[&str] = &["libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so"];
+
+/// What the card claims to be. All its devices are alike.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CardSpec {
+    pub name: String,
+    pub capability: (u32, u32),
+    pub multiprocessors: u32,
+    pub total_bytes: u64,
+    /// Overhead and margin, which show as already in use.
+    pub held_bytes: u64,
+    /// What cuDNN asks for in each convolution.
+    pub workspace_bytes: u64,
+    pub devices: u32,
+    /// Allocations past the total succeed. The total stays true, and the free figure stops at 0.
+    pub overcommit: bool,
+}
+
+/// What the job did to the card since it was created or reset.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Observations {
+    /// A context or memory was made.
+    pub used_cuda: bool,
+    /// For each device, the peak of all processes together, without `held_bytes`.
+    pub peak_bytes: Vec<u64>,
+    /// Allocations that did not fit.
+    pub refusals: u64,
+    /// Functions that the job called and the null GPU lacks.
+    pub missing_functions: Vec<String>,
+    pub guesses: Vec<Guess>,
+}
+
+/// Something that the job depended on and the null GPU had to assume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Guess {
+    pub code: String,
+    pub message: String,
+}
