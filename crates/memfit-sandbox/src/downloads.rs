@@ -1,0 +1,88 @@
+//! Keeps the models that a job downloaded, by adding them to the real caches.
+//!
+//! The job writes the caches privately, like everything else. Only finished files with new names
+//! are copied out, so nothing that exists is ever replaced.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::protocol::Plan;
+use crate::snapshot::PrivateFiles;
+use crate::tree;
+
+const UNFINISHED: &[&str] = &["incomplete", "lock", "partial", "tmp"];
+const HUB_REPOSITORIES: &[&str] = &["models--", "datasets--"];
+const HUB_FOLDERS: &[&str] = &["blobs", "snapshots", "refs", "trees", ".no_exist"];
+
+pub fn keep(plan: &Plan, files: &PrivateFiles) {
+    if !plan.allow_network {
+        return;
+    }
+    let variable = |name| plan.variable(name).map(|value| expand_home(plan, Path::new(value)));
+    let caches = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let home = |name, default| variable(name).or_else(|| Some(caches.as_ref()?.join(default)));
+    let hub = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"].map(variable);
+    let default_hub = home("HF_HOME", "huggingface").map(|home| home.join("hub"));
+    for cache in hub.into_iter().chain([default_hub]).flatten() {
+        copy_out(files, &cache, is_hub_download);
+    }
+    if let Some(torch) = home("TORCH_HOME", "torch") {
+        copy_out(files, &torch.join("hub"), |_| true);
+    }
+}
+
+fn expand_home(plan: &Plan, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), plan.variable("HOME")) {
+        (Ok(rest), Some(home)) => Path::new(home).join(rest),
+        _ => path.to_owned(),
+    }
+}
+
+fn is_hub_download(relative: &Path) -> bool {
+    let mut names = relative.iter().map(|name| name.to_str().unwrap_or_default());
+    let first = names.next().unwrap_or_default();
+    // Newer caches keep large files in one store for all repositories.
+    first == "blobs"
+        || HUB_REPOSITORIES.iter().any(|prefix| first.starts_with(prefix))
+            && names.next().is_some_and(|folder| HUB_FOLDERS.contains(&folder))
+}
+
+fn copy_out(files: &PrivateFiles, cache: &Path, wanted: fn(&Path) -> bool) {
+    let Some(cache) = resolve(cache) else { return };
+    for layer in files.layers.iter().filter(|layer| cache.starts_with(&layer.at)) {
+        let mut contents: Vec<_> = layer.contents(&cache).into_iter().flatten().collect();
+        // Links come last, so that none dangles if this is cut short.
+        contents.sort_by_key(|(_, metadata)| metadata.is_symlink());
+        for (path, metadata) in contents {
+            let unfinished = path.extension().is_some_and(|end| UNFINISHED.iter().any(|u| end == *u));
+            if (metadata.is_file() || metadata.is_symlink())
+                && !unfinished
+                && path.strip_prefix(&cache).is_ok_and(wanted)
+                && path.symlink_metadata().is_err()
+            {
+                // A file that cannot be kept is only downloaded again.
+                let _ = add(&tree::beneath(&files.view, &path), &path);
+            }
+        }
+    }
+}
+
+/// The path without symbolic links, of which only the start need exist.
+fn resolve(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    path.ancestors().find_map(|start| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?)))
+}
+
+/// Makes `real` appear whole, unless something has that name.
+fn add(private: &Path, real: &Path) -> io::Result<()> {
+    let folder = real.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(folder)?;
+    if private.is_symlink() {
+        return tree::copy(private, real);
+    }
+    let mut copy = tempfile::Builder::new().suffix(".incomplete").tempfile_in(folder)?;
+    io::copy(&mut fs::File::open(private)?, copy.as_file_mut())?;
+    copy.as_file().set_permissions(private.metadata()?.permissions())?;
+    copy.persist_noclobber(real).map(drop).map_err(|failure| failure.error)
+}

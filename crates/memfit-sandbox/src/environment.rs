@@ -1,0 +1,51 @@
+//! The environment variables that turn off experiment loggers and telemetry.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+use crate::Policy;
+
+const ALWAYS: &[(&str, &str)] = &[
+    ("CLEARML_OFFLINE_MODE", "1"),
+    ("COMET_AUTO_LOG_DISABLE", "1"),
+    ("COMET_MODE", "offline"),
+    ("COMET_START_ONLINE", "0"),
+    ("DISABLE_MLFLOW_INTEGRATION", "TRUE"),
+    ("DO_NOT_TRACK", "1"),
+    ("HF_HUB_DISABLE_TELEMETRY", "1"),
+    ("MLFLOW_ALLOW_FILE_STORE", "true"),
+    ("MLFLOW_DISABLE_TELEMETRY", "true"),
+    ("NEPTUNE_MODE", "offline"),
+    ("NO_ALBUMENTATIONS_UPDATE", "1"),
+    ("RAY_USAGE_STATS_ENABLED", "0"),
+    ("WANDB_ERROR_REPORTING", "false"),
+    ("WANDB_MODE", "disabled"),
+    // Ultralytics sends its `sync` events only when it believes that it is online.
+    ("YOLO_OFFLINE", "true"),
+];
+
+/// With these, cached models load without a request, and a download fails without retries.
+const NETWORK_CLOSED: &[(&str, &str)] = &[
+    ("HF_DATASETS_OFFLINE", "1"),
+    ("HF_HUB_OFFLINE", "1"),
+    ("TRANSFORMERS_OFFLINE", "1"),
+    ("YOLO_AUTOINSTALL", "false"),
+];
+
+pub fn add_switches(environment: &mut BTreeMap<OsString, OsString>, policy: Policy, scratch: &Path) {
+    let closed = if policy.allow_network { &[] } else { NETWORK_CLOSED };
+    environment.extend(ALWAYS.iter().chain(closed).map(|(name, value)| (name.into(), value.into())));
+    // Read by the probe's guards.
+    let network = if policy.allow_network { "open" } else { "closed" };
+    environment.insert("MEMFIT_NETWORK".into(), network.into());
+    // MLflow has no off switch, so it logs to a folder that exists only in the job's view.
+    let store = format!("file://{}", scratch.join("mlruns").display());
+    for name in ["MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"] {
+        environment.insert(name.into(), store.clone().into());
+    }
+    // A run or an experiment on the user's server is unknown to that store.
+    for name in ["MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"] {
+        environment.remove(&OsString::from(name));
+    }
+}

@@ -1,0 +1,48 @@
+//! Recognises, in a failed job's output, the failures that its protection causes.
+
+use crate::Policy;
+use crate::protocol::{Files, Mechanism, Namespaces};
+
+/// What C, Python, curl, Ultralytics and the Hugging Face libraries say when offline, in lower case.
+const OFFLINE: &[&str] = &[
+    "network is unreachable",
+    "temporary failure in name resolution",
+    "name or service not known",
+    "could not resolve host",
+    "unable to resolve host",
+    "couldn't connect to",
+    "connection refused",
+    "cannot connect to proxy",
+    "couldn't reach",
+    "download failure",
+    "hf_hub_offline",
+    "localentrynotfounderror",
+    "offline mode",
+    "offlinemodeisenabled",
+    "outgoing traffic has been disabled",
+];
+
+pub fn explain(output: &str, policy: Policy, mechanism: Mechanism) -> Option<String> {
+    let output = output.to_lowercase();
+    let mentions = |phrases: &[&str]| phrases.iter().any(|phrase| output.contains(phrase));
+    let unredirected: &[&str] = match (mechanism.files, mechanism.namespaces) {
+        (Files::Overlay, Namespaces::User) => {
+            &["read-only file system", "value too large for defined", "invalid cross-device link"]
+        }
+        (Files::Overlay, _) => &["read-only file system"],
+        (Files::Redirect, _) => &["invalid cross-device link"],
+        (Files::Real, _) => return None,
+    };
+    let explanation = if !policy.allow_network && mentions(OFFLINE) {
+        "the network is closed in a dry run; --allow-network opens it"
+    } else if mentions(&["no space left on device", "disk quota exceeded"]) {
+        "a dry run keeps the job's writes in a temporary folder, which may be full; \
+         set TMPDIR to a folder with more room"
+    } else if mentions(unredirected) {
+        "a write may have been refused because the dry run could not redirect it; \
+         your files are unchanged, so point the job's output at a new folder"
+    } else {
+        return None;
+    };
+    Some(explanation.to_owned())
+}

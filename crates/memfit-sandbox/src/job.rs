@@ -1,0 +1,134 @@
+//! The launcher's handle on one running job.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, ErrorKind};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Child, ExitStatus, Stdio};
+use std::time::Duration;
+
+use crate::protocol::{self, Event, Plan, Request, StartFailure};
+use crate::{Error, Scratch, stage, tree};
+
+pub enum Streams {
+    /// The job shares the launcher's streams and process group, so a terminal's Ctrl-C reaches it.
+    Inherit,
+    /// Standard input is empty, both outputs go to the file, and the job has no terminal.
+    Capture(File),
+}
+
+pub struct JobSpec {
+    pub command: Vec<OsString>,
+    /// The whole environment.
+    pub environment: BTreeMap<OsString, OsString>,
+    pub streams: Streams,
+}
+
+/// Dropping it kills all the job's processes, waits for them, and frees its private files.
+pub struct Job {
+    supervisor: Child,
+    channel: BufReader<UnixStream>,
+    status: Option<ExitStatus>,
+    private: PathBuf,
+    _scratch: Scratch,
+}
+
+impl Job {
+    pub(crate) fn start(plan: &Plan, streams: Streams, scratch: Scratch) -> Result<Self, Error> {
+        let outputs = match streams {
+            Streams::Inherit => None,
+            Streams::Capture(file) => Some((file.try_clone()?, file)),
+        };
+        let (supervisor, channel) = stage::start(stage::SUPERVISOR, |command| {
+            if let Some((output, errors)) = outputs {
+                command.stdin(Stdio::null()).stdout(output).stderr(errors).process_group(0);
+            }
+        })?;
+        let mut job = Self {
+            supervisor,
+            channel: BufReader::new(channel),
+            status: None,
+            private: plan.private.clone(),
+            _scratch: scratch,
+        };
+        protocol::send(job.channel.get_ref(), plan)?;
+        match protocol::receive(&mut job.channel)? {
+            Event::Started(Err(failure)) => Err(start_error(plan, failure)),
+            _ => Ok(job),
+        }
+    }
+
+    /// The command's own exit status, once it and all its descendants are gone.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<ExitStatus>, Error> {
+        // A socket takes a timeout of zero as an error.
+        let timeout = timeout.map(|timeout| timeout.max(Duration::from_micros(1)));
+        while self.status.is_none() {
+            self.channel.get_ref().set_read_timeout(timeout)?;
+            match self.channel.fill_buf().map(drop).map_err(|error| error.kind()) {
+                Err(ErrorKind::Interrupted) if timeout.is_none() => {}
+                Err(ErrorKind::Interrupted | ErrorKind::WouldBlock) => break,
+                _ => drop(self.next_event()?),
+            }
+        }
+        Ok(self.status)
+    }
+
+    /// Sends a signal to the command, unless it has ended.
+    pub fn signal(&self, signal: i32) {
+        let _ = protocol::send(self.channel.get_ref(), &Request::Signal(signal));
+    }
+
+    /// Remembers the job's view of the files. The job must be idle.
+    pub fn mark_files(&mut self) -> Result<(), Error> {
+        self.ask(&Request::Mark).map(drop)
+    }
+
+    /// Puts the idle job's view back as it was marked. After `false`, the job is of no more use.
+    pub fn restore_files(&mut self) -> Result<bool, Error> {
+        self.ask(&Request::Restore)
+    }
+
+    fn ask(&mut self, request: &Request) -> Result<bool, Error> {
+        // If the job has just ended, this fails and the next event says so.
+        let _ = protocol::send(self.channel.get_ref(), request);
+        while self.status.is_none() {
+            if let Event::Done(done) = self.next_event()? {
+                return Ok(done);
+            }
+        }
+        Ok(false)
+    }
+
+    fn next_event(&mut self) -> io::Result<Event> {
+        self.channel.get_ref().set_read_timeout(None)?;
+        let event = protocol::receive(&mut self.channel)?;
+        if let Event::Ended(status) = event {
+            self.status = Some(ExitStatus::from_raw(status));
+        }
+        Ok(event)
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        let _ = self.channel.get_ref().shutdown(Shutdown::Both);
+        let _ = self.supervisor.wait();
+        let _ = tree::remove(&self.private);
+    }
+}
+
+fn start_error(plan: &Plan, failure: StartFailure) -> Error {
+    let command = plan.command.first().map(|name| name.display().to_string()).unwrap_or_default();
+    match failure {
+        StartFailure::Setup(reason) => Error::Setup(reason),
+        StartFailure::Execute { errno: libc::ENOENT } => Error::CommandNotFound(command),
+        StartFailure::Execute { errno } => {
+            let reason = io::Error::from_raw_os_error(errno).to_string();
+            Error::CannotExecute { command, reason }
+        }
+    }
+}

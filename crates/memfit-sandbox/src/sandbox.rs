@@ -1,0 +1,142 @@
+//! Picks the best protection that this system offers, and starts jobs under it.
+
+use std::fs::File;
+use std::path::Path;
+
+use crate::protocol::{Files, Mechanism, Namespaces, Plan};
+use crate::{Error, Job, JobSpec, Scratch, Streams, environment, failure, scratch, sys};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Policy {
+    pub allow_network: bool,
+    /// Run even if the kernel cannot protect the files. What protection there is still applies.
+    pub unprotected: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warning {
+    pub code: &'static str,
+    pub message: String,
+}
+
+pub struct Sandbox {
+    scratch: Scratch,
+    policy: Policy,
+    mechanism: Mechanism,
+}
+
+impl Sandbox {
+    /// Tries each mechanism for real, best first, and keeps the first that works.
+    pub fn new(scratch: &Scratch, policy: Policy, _library_folder: &Path) -> Result<Self, Error> {
+        let landlock = sys::landlock_version();
+        let mut reason = String::new();
+        for mechanism in candidates(landlock) {
+            let sandbox = Self { scratch: scratch.clone(), policy, mechanism };
+            if !sandbox.is_enforced() && !policy.unprotected {
+                break;
+            }
+            match sandbox.try_mechanism() {
+                Ok(()) => return Ok(sandbox),
+                Err(Error::Setup(failure)) => reason = failure,
+                Err(error @ Error::Scratch(_)) => return Err(error),
+                // Some filters kill a process that makes a forbidden call.
+                Err(error) => reason = error.to_string(),
+            }
+        }
+        let other = if landlock == 0 { "Landlock is missing" } else { "ptrace is denied" };
+        Err(Error::NoProtection(format!("{other}, and no overlay can be mounted: {reason}")))
+    }
+
+    pub fn warnings(&self) -> Vec<Warning> {
+        let Mechanism { files, namespaces, .. } = self.mechanism;
+        let mut warnings = Vec::new();
+        let mut warn = |code, message: &str| {
+            warnings.push(Warning { code, message: message.to_owned() });
+        };
+        if files == Files::Real {
+            warn("unprotected", "the job writes your real files, and what it computes is junk");
+        } else if !self.is_enforced() {
+            warn(
+                "unprotected",
+                "the job's writes are redirected, but the kernel does not enforce that, \
+                 so junk could reach your real files",
+            );
+        }
+        if self.policy.allow_network {
+            warn(
+                "network-open",
+                "the network is open: Hugging Face Hub uploads are blocked and experiment loggers \
+                 are off, but other uploads cannot be blocked and would carry junk",
+            );
+        } else if files == Files::Real && namespaces == Namespaces::None {
+            warn("network-open", "this system cannot close the network, so the job could upload junk");
+        }
+        warnings
+    }
+
+    /// Starts a job in a fresh private view of the files.
+    pub fn spawn(&self, mut spec: JobSpec) -> Result<Job, Error> {
+        if spec.command.is_empty() {
+            return Err(Error::CommandNotFound("(none given)".to_owned()));
+        }
+        environment::add_switches(&mut spec.environment, self.policy, self.scratch.root());
+        self.start(spec)
+    }
+
+    /// Says how the protection may have caused a failure, given the end of the job's output.
+    pub fn explain_failure(&self, output_tail: &str) -> Option<String> {
+        failure::explain(output_tail, self.policy, self.mechanism)
+    }
+
+    fn is_enforced(&self) -> bool {
+        self.mechanism.files == Files::Overlay || self.mechanism.landlock
+    }
+
+    fn try_mechanism(&self) -> Result<(), Error> {
+        let streams = Streams::Capture(File::options().write(true).open("/dev/null")?);
+        let environment = std::env::vars_os().collect();
+        match self.start(JobSpec { command: Vec::new(), environment, streams })?.wait(None)? {
+            Some(status) if !status.success() => Err(Error::Setup(format!("the test got {status}"))),
+            _ => Ok(()),
+        }
+    }
+
+    fn start(&self, spec: JobSpec) -> Result<Job, Error> {
+        let plan = Plan {
+            mechanism: self.mechanism,
+            allow_network: self.policy.allow_network,
+            foreground: matches!(spec.streams, Streams::Inherit),
+            command: spec.command,
+            environment: spec.environment.into_iter().collect(),
+            scratch: self.scratch.root().to_owned(),
+            shared: self.scratch.shared().to_owned(),
+            private: scratch::private_folder("", self.scratch.root()).map_err(Error::Scratch)?,
+        };
+        Job::start(&plan, spec.streams, self.scratch.clone())
+    }
+}
+
+/// The mechanisms to try, best first. Those that the kernel does not enforce come last.
+fn candidates(landlock_version: i64) -> Vec<Mechanism> {
+    // Landlock's first version forbids renames between folders, which only redirection works around.
+    let overlay =
+        |namespaces| Mechanism { files: Files::Overlay, namespaces, landlock: landlock_version > 1 };
+    // In a user namespace, root would lose its rights over other users' files.
+    let network = if rustix::process::geteuid().is_root() {
+        [Namespaces::Privileged, Namespaces::None]
+    } else {
+        [Namespaces::User, Namespaces::None]
+    };
+    let with = |files, landlock| network.map(|namespaces| Mechanism { files, namespaces, landlock });
+
+    let mut candidates = vec![overlay(Namespaces::Privileged)];
+    // An overlay in a user namespace can neither rename a folder nor copy up what belongs to
+    // another user or group, so redirection goes before it.
+    if landlock_version > 0 {
+        candidates.extend(with(Files::Redirect, true));
+    }
+    candidates.push(overlay(Namespaces::User));
+    candidates.extend(with(Files::Redirect, false));
+    candidates.extend(with(Files::Real, false));
+    candidates
+}
