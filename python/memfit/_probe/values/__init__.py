@@ -1,0 +1,16 @@
+"""Gives tensors on the null GPU the values that scripts branch on. See docs/values.md."""
+
+from __future__ import annotations
+
+import torch
+
+from . import dispatch, initialisers
+from .dispatch import observe
+
+__all__ = ["install", "observe"]
+
+
+def install() -> None:
+    """Call once, after `import torch`. Operators are left alone until the job first uses CUDA."""
+    initialisers.skip_large()
+    torch.cuda._lazy_call(dispatch.start)  # type: ignore[no-untyped-call]

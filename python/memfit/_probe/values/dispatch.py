@@ -1,0 +1,107 @@
+"""Stands between PyTorch's dispatcher and its CUDA kernels.
+
+The kernels here sit on the BackendSelect key. It is on in every thread, and lies below autograd,
+autocast and tensor subclasses. Unlike a dispatch mode, it is invisible to the composite operators
+and backward formulas that choose what to allocate, and to torch.compile.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..imports import when_imported
+from . import memory
+from .compute import run
+from .operators import Call, Operator
+from .rules import RULES
+
+Observer = Callable[[str, list[int], list[int]], None]
+
+_C: Any = torch._C
+_CUDA = _C.DispatchKey.CUDA
+_BELOW = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
+
+# Operators with a CUDA kernel that touch no element. They keep their native speed.
+_NO_ELEMENTS = {
+    "_fused_sdp_choice",
+    "_nested_view_from_buffer",
+    "_reshape_alias",
+    "as_strided",
+    "is_pinned",
+    "is_set_to",
+    "record_stream",
+    "resize_",
+    "set_",
+    "unfold",
+    "view",
+    "view_as_complex",
+    "view_as_real",
+}
+
+_libraries: dict[str, Any] = {}
+_operators: dict[str, Operator] = {}
+_observers: list[Observer] = []
+
+
+def observe(observer: Observer) -> None:
+    """Calls `observer(name, read, written)` after each CUDA operator, on the thread that ran it.
+
+    The lists hold the addresses of storages, as the allocator handed them out. Views are not
+    reported. Operators that a kernel calls in turn are, before the operator that called them.
+    """
+    _observers.append(observer)
+
+
+def start() -> None:
+    _intercept("aten")
+    when_imported("torchvision", lambda _: _intercept("torchvision"))
+    when_imported("torch._dynamo", _hide_from_compiler)
+    # A forked child, such as a loader's worker, cannot use CUDA.
+    os.register_at_fork(after_in_child=_stop)
+    atexit.register(_stop)
+
+
+def _stop() -> None:
+    while _libraries:
+        _libraries.popitem()[1].reset()
+
+
+def _intercept(namespace: str) -> None:
+    # Composite operators are built from these and from copy_, which serves every device.
+    names = {"aten::copy_", *_C._dispatch_get_registrations_for_dispatch_key("CUDA")}
+    names -= set(_C._dispatch_get_registrations_for_dispatch_key("BackendSelect"))
+    library = _libraries[namespace] = _C._dispatch_library("IMPL", namespace, "")
+    for name in names:
+        prefix, _, overload = name.partition("::")
+        if prefix == namespace and overload.partition(".")[0] not in _NO_ELEMENTS:
+            library.impl(overload, "BackendSelect", functools.partial(_kernel, name), True)
+
+
+def _hide_from_compiler(dynamo: ModuleType) -> None:
+    dynamo.eval_frame.skip_code(_kernel.__code__)
+
+
+def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # In a compiled function's eager stretches, torch.compile would try to compile the probe.
+    compiler = _set_frame_compiler(None)
+    try:
+        operator = _operators.get(name) or _operators.setdefault(name, Operator(name))
+        keys = keys & _BELOW
+        with _C.DisableTorchFunction():
+            if keys.highestPriorityTypeId() != _CUDA:
+                return operator.launch(keys, args, kwargs)
+            call = Call(operator, keys, args, kwargs)
+            result = RULES.get(operator.name, run)(call)
+            for observer in _observers:
+                observer(name, memory.addresses(call.reads), memory.addresses(call.written(result)))
+            return result
+    finally:
+        _set_frame_compiler(compiler)

@@ -1,0 +1,148 @@
+"""Stand-in values for what is too large to compute, chosen so that scripts take their usual path."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import limits, memory
+from .memory import ALL_SET, GUESSED, REAL, UNDECIDED
+from .operators import Call, tensors_in
+
+CHOICES = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial"}
+
+# Scripts divide by these, take their logarithm, or check that probabilities add up.
+_POSITIVE = re.compile(r"^(nan)?(sum|mean)$|^(var|std)|_norm$|loss(?!.*backward)")
+_THRESHOLDS = {"gt", "ge"}
+_LOGICAL = {"all", "any", "copy_", "fill_"}
+# Special tokens lie at both ends of a vocabulary. No small multiple of this is near a whole number,
+# so a choice stays clear of them when beam search lays several vocabularies end to end.
+_FIRST_CHOICE = 0.382
+
+
+def record(call: Call, tensor: Tensor, trust: int, is_fresh: bool) -> None:
+    """Notes how far to trust `tensor`, which `call` has written from inputs of that trust."""
+    if trust != REAL:
+        if limits.is_float(tensor):
+            trust = GUESSED
+        elif tensor.dtype == torch.bool and tensor.numel() > 1 and _is_threshold(call):
+            trust = UNDECIDED
+    if not is_fresh and not memory.is_whole(tensor):
+        trust = max(trust, memory.trust(tensor))
+    memory.set_trust(tensor, min(trust, UNDECIDED))
+
+
+def _is_threshold(call: Call) -> bool:
+    if call.operator.name == "copy_":
+        return call.reads[0].dtype != torch.bool
+    return call.operator.name in _THRESHOLDS and limits.is_float(call.reads[0])
+
+
+def fill(call: Call, result: Any, trust: int) -> Any:
+    """Gives the outputs of `call` values without computing them. Targets updated in place keep theirs."""
+    name = call.operator.name
+    outputs = call.overwrites + tensors_in(call.fresh(result))
+    written = call.updates + outputs
+    if len(written) == 1 and written[0].dtype == torch.bool and written[0].is_cuda:
+        answer = _sample(call) if call.operator.is_pointwise or name in _LOGICAL else None
+        if answer is not None:
+            record(call, written[0], UNDECIDED if trust == REAL else trust, is_fresh=True)
+            set_mask(written[0], answer)
+            return result
+    for tensor in outputs:
+        memory.zero(tensor)
+    if name == "sum" and call.reads[0].dtype == torch.bool:
+        _fill_small(
+            written[0], call.reads[0].numel() // max(written[0].numel(), 1) if trust == ALL_SET else 0
+        )
+    elif _POSITIVE.search(name) and "batch" not in name and "layer" not in name:
+        for tensor in outputs:
+            _fill_small(tensor, 1)
+    for tensor in written:
+        memory.set_trust(tensor, GUESSED if limits.is_float(tensor) else UNDECIDED)
+    if name == "equal":
+        return call.args[0].shape == call.args[1].shape
+    return result
+
+
+def _fill_small(tensor: Tensor, value: int) -> None:
+    if tensor.numel() <= limits.SMALL:
+        with memory.cpu_only():
+            memory.view(tensor).fill_(value)
+
+
+def _sample(call: Call) -> bool | None:
+    """A test's answer for the first element. It stands for all, so `isfinite(x).all()` holds."""
+
+    def first(tensor: Tensor) -> Tensor:
+        shape = (1,) * tensor.dim()
+        sample = memory.view(tensor)[(slice(1),) * tensor.dim()].clone().reshape(shape)
+        if memory.trust(tensor) == ALL_SET:
+            sample.fill_(True)
+        return sample
+
+    with memory.cpu_only(), contextlib.suppress(RuntimeError):
+        return bool(call.on_cpu(first))
+    return None
+
+
+def set_mask(mask: Tensor, value: bool) -> None:
+    if value and mask.numel() <= limits.INTEGERS and memory.claim(mask):
+        with memory.cpu_only():
+            memory.view(mask).fill_(1)
+        return
+    memory.zero(mask)
+    if value:
+        memory.set_trust(mask, ALL_SET)
+
+
+def choose(call: Call, outputs: list[Tensor]) -> bool:
+    """Answers argmax, topk and their kin for guessed scores. False if `call` picks no indices.
+
+    Ties go to a different index in each row, so tokens spread evenly over a mixture's experts.
+    """
+    scores, indices = call.reads[0], outputs[-1]
+    if "dim" not in call.operator.parameters and call.operator.name != "multinomial":
+        return False
+    if not (limits.is_float(scores) and scores.dim() and 0 < indices.numel() <= limits.INTEGERS):
+        return False
+    is_small = scores.numel() <= limits.SMALL
+    if (is_small and call.operator.name == "sort") or not memory.claim(indices):
+        return False
+    dim = -1 if call.operator.name == "multinomial" else call.argument("dim")
+    with memory.cpu_only():
+        table = memory.view(scores).reshape(-1) if dim is None and is_small else memory.view(scores)
+        width = scores.numel() if dim is None else scores.shape[dim]
+        rows = scores.numel() // width
+        count = indices.numel() // rows
+        starts = torch.arange(rows).unsqueeze(1) * count + int(width * _FIRST_CHOICE)
+        if is_small:
+            table = table.movedim(dim or 0, -1).reshape(rows, width)
+            order = (starts + torch.arange(width)) % width
+            ranks = table.gather(1, order).argsort(dim=1, descending=_wants_largest(call), stable=True)
+            chosen = order.gather(1, ranks[:, torch.arange(count) % width])
+            if len(outputs) == 2:
+                _store_rows(outputs[0], table.gather(1, chosen), dim, scores)
+        else:
+            chosen = (starts + torch.arange(count)).remainder_(width)
+            if len(outputs) == 2:
+                memory.zero(outputs[0])
+        _store_rows(indices, chosen, dim, scores)
+    for tensor in outputs:
+        memory.set_trust(tensor, GUESSED)
+    return True
+
+
+def _wants_largest(call: Call) -> bool:
+    return call.operator.name not in ("min", "argmin") and call.argument("largest") is not False
+
+
+def _store_rows(output: Tensor, rows: Tensor, dim: int | None, scores: Tensor) -> None:
+    target = memory.view(output)
+    if dim is not None and target.dim() == scores.dim():
+        target = target.movedim(dim, -1)
+    target.copy_(rows.reshape(target.shape))

@@ -1,0 +1,138 @@
+"""The null GPU's memory as the CPU sees it, and how far each storage's bytes can be trusted.
+
+Nothing here keeps a tensor or asks for its storage object. Either would raise a use count, and
+autograd reads those counts when it decides between reusing a buffer and allocating one.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+REAL = 0  # What a real card would hold.
+GUESSED = 1  # Finite and in range, but made up, or computed from what was.
+UNDECIDED = 2  # A guessed mask. If nothing in it is set, it is widened when it is counted.
+ALL_SET = 3  # A guessed mask that stands for all true, and is too large to fill.
+
+_CHUNK = 1 << 20
+_MAX_CHUNKS = 512
+_FIRST_ADDRESS = 4096
+
+# Storage address to trust. What is missing is GUESSED.
+_trust: dict[int, int] = {}
+# The chunks of device memory that large values have made resident in host RAM.
+_resident: set[int] = set()
+
+
+def _keys(*names: str) -> Any:
+    sets = [_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names]
+    return functools.reduce(lambda left, right: left | right, sets)
+
+
+_INCLUDED = _keys("CPU")
+_EXCLUDED = _keys("AutocastCPU", "AutocastCUDA", "AutogradFunctionality", "ADInplaceOrView", "BackendSelect")
+
+
+def cpu_only() -> Any:
+    """A context in which operators go straight to their CPU kernels. Use it on `view`s only."""
+    return _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+
+
+def addresses(tensors: list[Tensor]) -> list[int]:
+    return [address(tensor) for tensor in tensors if tensor.is_cuda and tensor.numel()]
+
+
+def trust(tensor: Tensor) -> int:
+    if not tensor.is_cuda:
+        return REAL
+    # An empty tensor has no address. If its size was guessed, that has had its caveat.
+    return _trust.get(address(tensor), GUESSED) if tensor.numel() else REAL
+
+
+def set_trust(tensor: Tensor, level: int) -> None:
+
+    if not tensor.is_cuda:
+        return
+    if level == GUESSED:
+        _trust.pop(address(tensor), None)
+    else:
+        _trust[address(tensor)] = level
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether writing `tensor` replaces everything in its storage."""
+    if tensor.is_inference():
+        # These do not know that they are views. They never meet autograd, so the count is harmless.
+        return tensor.untyped_storage().nbytes() <= _span(tensor)
+    base = tensor._base
+    return base is None or base.numel() == tensor.numel()
+
+
+@functools.cache
+def _address_space(dtype: torch.dtype) -> Tensor:
+    storage = _C._construct_storage_from_data_pointer(_FIRST_ADDRESS, torch.device("cpu"), 1 << 57)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+
+
+def view(tensor: Tensor) -> Tensor:
+    """A CPU tensor over the same bytes. It does not keep them alive."""
+    if not tensor.is_cuda:
+        return tensor
+    if not tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    offset = (tensor.data_ptr() - _FIRST_ADDRESS) // tensor.element_size()
+    alias = _address_space(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+    return alias.conj() if tensor.is_conj() else alias
+
+
+def _span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.element_size()
+
+
+@functools.cache
+def _memset() -> Any:
+    function = ctypes.PyDLL(None).cudaMemset
+    function.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t]
+    return function
+
+
+def zero(tensor: Tensor) -> bool:
+    """Zeroes a device tensor at no cost in host RAM. False if that also cleared its neighbours."""
+    span = _span(tensor)
+    if not span or not tensor.is_cuda:
+        return True
+    if span > tensor.nbytes and tensor.nbytes <= _CHUNK:
+        with cpu_only():
+            view(tensor).zero_()
+        return True
+    start = tensor.data_ptr()
+    _memset()(start, 0, span)
+    if _resident and span >= _CHUNK:
+        _resident.difference_update(range(-(-start // _CHUNK), (start + span) // _CHUNK))
+    return span <= tensor.nbytes
+
+
+def claim(tensor: Tensor) -> bool:
+    """Whether host RAM can be spared for writing `tensor`. If so, it is counted as spent."""
+    if tensor.nbytes < _CHUNK // 4 or not tensor.is_cuda:
+        return True
+    start = tensor.data_ptr()
+    chunks = range(start // _CHUNK, (start + _span(tensor) - 1) // _CHUNK + 1)
+    if len(_resident.union(chunks)) > _MAX_CHUNKS:
+        return False
+    _resident.update(chunks)
+    return True

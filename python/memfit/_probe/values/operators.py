@@ -1,0 +1,136 @@
+"""What an operator's schema says about its tensors, and how to call it on each device."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+_CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_NUMBERS = tuple(_WIDEST)
+
+# Work that grows faster than the tensors do, or that is slow on a CPU.
+_COSTLY = re.compile(
+    r"mm|mv|conv(?!ert)|attention|rnn|lstm|gru|linalg_(?!vector_norm|cross)|fft|dist|solve|cholesky|roi_|ctc|pool"
+)
+# In-place operators that do not read their target.
+_OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+
+_READ, _UPDATE, _OVERWRITE = range(3)
+
+
+class Operator:
+    """One overload, such as `aten::add.Tensor`."""
+
+    def __init__(self, full_name: str) -> None:
+        qualified, _, overload = full_name.partition(".")
+        self._full_name = full_name
+        self.name = qualified.partition("::")[2]
+        self._handle = _C._dispatch_find_schema_or_throw(qualified, overload)
+        _, self._call_kernel, tags = _C._get_operation_overload(qualified, overload)
+        self._takes_numbers = _C._should_allow_numbers_as_tensors(self.name)
+        schema = self._handle.schema()
+        self.parameters = {p.name: (place, p.default_value) for place, p in enumerate(schema.arguments)}
+        self.is_costly = bool(_COSTLY.search(self.name))
+        self.is_pointwise = torch.Tag.pointwise in tags
+        self.is_random = "generator" in self.parameters
+        self.fresh_results = [place for place, r in enumerate(schema.returns) if r.alias_info is None]
+        self.returns_tuple = len(schema.returns) > 1
+        self.tensor_parameters = [
+            (place, p.name, self._role(p))
+            for place, p in enumerate(schema.arguments)
+            if "Tensor" in str(p.type)
+        ]
+        self._tensor_places = [place for place, p in enumerate(schema.arguments) if str(p.type) == "Tensor"]
+
+    def _role(self, parameter: Any) -> int:
+        if parameter.alias_info is None or not parameter.alias_info.is_write:
+            return _READ
+        overwrites = parameter.kwarg_only or self.is_random or self.name in _OVERWRITING
+        return _OVERWRITE if overwrites or self.name.endswith("_helper") else _UPDATE
+
+    def launch(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs PyTorch's own kernel for `keys`."""
+        for place in self._tensor_places:
+            # The 2 of `x + 2` is a special tensor, which reaches Python as a number.
+            if place < len(args) and isinstance(args[place], _NUMBERS):
+                key = keys.highestPriorityTypeId()
+                if self._takes_numbers and _C._dispatch_has_kernel_for_dispatch_key(self._full_name, key):
+                    return self._call_kernel(key, *args, **kwargs)
+                args = (*args[:place], _as_tensor(args[place], args), *args[place + 1 :])
+        return self._handle.redispatch_boxed(keys, *args, **kwargs)
+
+
+def _as_tensor(number: Any, args: tuple[Any, ...]) -> Tensor:
+    """A CPU scalar that promotes as `number` does."""
+    other = next((arg for arg in args if isinstance(arg, Tensor)), number)
+    widest = next(dtype for kind, dtype in _WIDEST.items() if isinstance(number, kind))
+    return torch.scalar_tensor(number, dtype=widest, device="cpu").to(torch.result_type(other, number))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [item for item in value if isinstance(item, Tensor)]
+    return []
+
+
+class Call:
+    """One call of an operator on CUDA tensors."""
+
+    __slots__ = ("args", "keys", "kwargs", "operator", "overwrites", "reads", "updates")
+
+    def __init__(self, operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operator, self.keys, self.args, self.kwargs = operator, keys, args, kwargs
+        roles: tuple[list[Tensor], ...] = ([], [], [])
+        for place, name, role in operator.tensor_parameters:
+            roles[role].extend(tensors_in(args[place] if place < len(args) else kwargs.get(name)))
+        self.updates, self.overwrites = roles[_UPDATE], roles[_OVERWRITE]
+        self.reads = self.updates + roles[_READ]
+
+    def argument(self, name: str) -> Any:
+        """The value of a parameter, or None if this overload has no such parameter."""
+        if name not in self.operator.parameters:
+            return None
+        place, default = self.operator.parameters[name]
+        return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
+
+    def launch(self) -> Any:
+        """Runs the CUDA host code, which allocates what it would on a real card."""
+        return self.operator.launch(self.keys, self.args, self.kwargs)
+
+    def fresh(self, result: Any) -> list[Any]:
+        """The results that are not arguments, with a list's items spread out."""
+        results = result if self.operator.returns_tuple else (result,)
+        found: list[Any] = []
+        for place in self.operator.fresh_results:
+            found += results[place] if isinstance(results[place], list) else [results[place]]
+        return found
+
+    def written(self, result: Any) -> list[Tensor]:
+        return self.updates + self.overwrites + tensors_in(self.fresh(result))
+
+    def on_cpu(self, stand_in: Callable[[Tensor], Tensor], generator: Any = None) -> Any:
+        """Runs the CPU kernel, with `stand_in(tensor)` in the place of each tensor."""
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for place, name, _ in self.operator.tensor_parameters:
+            holder: Any = args if place < len(args) else kwargs
+            key = place if place < len(args) else name
+            value = args[place] if place < len(args) else kwargs.get(name)
+            if isinstance(value, Tensor):
+                holder[key] = stand_in(value)
+            elif isinstance(value, list):
+                holder[key] = [stand_in(item) if isinstance(item, Tensor) else item for item in value]
+        if self.operator.is_random:
+            place = self.operator.parameters["generator"][0]
+            if place < len(args):
+                args[place] = generator
+            else:
+                kwargs["generator"] = generator
+        return self.operator.launch(_CPU, tuple(args), kwargs)

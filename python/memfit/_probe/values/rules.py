@@ -1,0 +1,210 @@
+"""Operators that need more than `compute.run`: above all, those whose output size depends on values."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..channel import caveat
+from . import guesses, limits, memory
+from .compute import run
+from .memory import ALL_SET, GUESSED, REAL, UNDECIDED
+from .operators import Call, tensors_in
+
+# Suppression takes quadratic time.
+_MAX_BOXES = 20_000
+
+_reported = False
+
+
+def _report_guessed_size(call: Call) -> None:
+    global _reported
+    if not _reported:
+        _reported = True
+        caveat(
+            "data-dependent-size",
+            f"The size of a tensor depended on values that a dry run does not compute (first in "
+            f"{call.operator.name}, at {_caller()}). memfit assumed that thresholds keep everything and that "
+            f"choices spread evenly, so a real run may need less or more memory.",
+        )
+
+
+def _caller() -> str:
+    """The innermost line outside torch and the probe."""
+    ours = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(ours):
+        frame = frame.f_back
+    if frame is None:
+        return "the backward pass"
+    file = frame.f_code.co_filename.removeprefix(sysconfig.get_path("purelib") + os.sep)
+    return f"{file}:{frame.f_lineno}"
+
+
+def _store(tensor: Tensor, value: Tensor | None, trust: int) -> None:
+    """Gives a device tensor its value, or zeros if there is none or host RAM cannot be spared."""
+    if value is not None and memory.claim(tensor):
+        with memory.cpu_only():
+            memory.view(tensor).copy_(value)
+        memory.set_trust(tensor, min(trust, GUESSED))
+    else:
+        memory.zero(tensor)
+        memory.set_trust(tensor, GUESSED)
+
+
+def _widen(mask: Tensor) -> None:
+    """Sets all of an undecided mask that selects nothing. It stays so, to keep later uses in step."""
+    if memory.trust(mask) != UNDECIDED:
+        return
+    with memory.cpu_only():
+        is_empty = mask.numel() > limits.INTEGERS or not memory.view(mask).any()
+    if is_empty:
+        guesses.set_mask(mask, True)
+
+
+def _nonzero(call: Call) -> Tensor:
+    # The CUDA host code would read its count from memory that no kernel wrote.
+    source, out = call.args[0], call.argument("out")
+    _widen(source)
+    trust = memory.trust(source)
+    count, value = source.numel(), None
+    if trust != ALL_SET and (
+        trust == REAL or limits.is_cheap(source, real=False) or source.dtype == torch.bool
+    ):
+        with memory.cpu_only():
+            found = int(memory.view(source).count_nonzero())
+            if found or trust == REAL or not limits.is_float(source):
+                count = found
+                value = memory.view(source).nonzero() if count <= limits.INTEGERS else None
+    if trust != REAL:
+        _report_guessed_size(call)
+    scratch = source.contiguous()
+    if out is None:
+        out = source.new_empty(0, dtype=torch.long)
+    if out.shape != (count, source.dim()):
+        out.resize_(source.dim(), count).t_()
+    del scratch
+    _store(out, value, trust)
+    return out  # type: ignore[no-any-return]
+
+
+def _unique(call: Call) -> Any:
+    # As for nonzero, the host code cannot run. Its buffers are allocated here in its stead.
+    source, dim = call.args[0], call.argument("dim")
+    trust = memory.trust(source)
+    if trust != REAL:
+        _report_guessed_size(call)
+    length = source.numel() if dim is None else source.shape[dim]
+    is_cheap = limits.is_cheap(source, trust == REAL)
+    # Guessed floats count as all different. Integers are labels, of which there are few.
+    distinct = limits.is_float(source) and (trust != REAL or not is_cheap)
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        whole = memory.view(tensor)
+        return whole if is_cheap else whole[(slice(1),) * tensor.dim()]
+
+    with memory.cpu_only():
+        values: list[Any] = list(call.on_cpu(stand_in))
+    shapes = [value.shape for value in values]
+    if distinct or not is_cheap:
+        kept = length if distinct or dim is not None else 1
+        shapes[0] = (kept,) if dim is None else source.shape
+        if values[1].numel():
+            shapes[1] = source.shape if dim is None else (length,)
+        if len(values) == 3 and values[2].numel():
+            shapes[2] = (kept,)
+        values = [None] * len(values)
+
+    scratch = [] if "consecutive" in call.operator.name else [source.new_empty(source.shape)]
+    if scratch and math.prod(shapes[1]):
+        scratch += [source.new_empty(length, dtype=torch.long) for _ in range(2)]
+    outputs = []
+    for place, (shape, value) in enumerate(zip(shapes, values)):
+        # The kernels allocate for the worst case, and then shrink the tensor but not its storage.
+        room = (length if place else source.numel()) if math.prod(shape) else 0
+        outputs.append(source.new_empty(room, dtype=torch.long if place else source.dtype).resize_(shape))
+        _store(outputs[-1], value, trust)
+    return tuple(outputs)
+
+
+def _nms(call: Call) -> Tensor:
+    boxes, scores = call.reads
+    trust = max(memory.trust(boxes), memory.trust(scores))
+    call.launch()  # For its sorted copies and its quadratic mask.
+    with memory.cpu_only():
+        kept = torch.arange(len(boxes))
+        if trust == REAL and len(boxes) <= _MAX_BOXES:
+            kept = call.on_cpu(lambda tensor: memory.view(tensor).double())
+        elif len(boxes):
+            trust = GUESSED
+            _report_guessed_size(call)
+    out = boxes.new_empty(len(kept), dtype=torch.long)
+    _store(out, kept, trust)
+    return out
+
+
+def _counted(call: Call) -> Any:
+    """bincount and repeat_interleave size their outputs through operators that get values."""
+    trust = memory.trust(call.args[0])
+    result = run(call)
+    stated = call.argument("output_size") or call.argument("minlength")
+    if trust != REAL and len(result) != stated:
+        _report_guessed_size(call)
+    return result
+
+
+def _sum(call: Call) -> Any:
+    # `if mask.sum():` guards the code that uses the mask.
+    if call.args[0].dtype == torch.bool:
+        _widen(call.args[0])
+    return run(call)
+
+
+def _fill(call: Call) -> Any:
+    target, value = call.args[0], call.argument("value")
+    if isinstance(value, Tensor) or value:
+        return run(call)
+    result = call.launch()
+    guesses.record(call, target, REAL if memory.zero(target) else GUESSED, is_fresh=False)
+    return result
+
+
+def _unscale(call: Call) -> None:
+    # GradScaler skips the step, and so the optimizer's state, after an overflow. None is ever found.
+    call.launch()
+    for gradient in tensors_in(call.args[0]):
+        _store(gradient, None, GUESSED)
+
+
+def _item(call: Call) -> Any:
+    value = call.launch()
+    # Kernels from outside PyTorch, such as Triton's, leave old bytes in their outputs.
+    is_junk = isinstance(value, float) and math.isnan(value) and memory.trust(call.args[0]) != REAL
+    return 0.0 if is_junk else value
+
+
+RULES: dict[str, Callable[[Call], Any]] = {
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "_assert_async": Call.launch,
+    "_local_scalar_dense": _item,
+    "_unique": _unique,
+    "_unique2": _unique,
+    "bincount": _counted,
+    "fill_": _fill,
+    "nms": _nms,
+    "nonzero": _nonzero,
+    "repeat_interleave": _counted,
+    "sum": _sum,
+    "unique_consecutive": _unique,
+    "unique_dim": _unique,
+    "unique_dim_consecutive": _unique,
+    "zero_": _fill,
+}
