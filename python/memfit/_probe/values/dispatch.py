@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -45,6 +46,8 @@ _NO_ELEMENTS = {
     "view_as_complex",
     "view_as_real",
 }
+# The only operators that make values from no tensor without going through another operator.
+_FACTORIES = ("tril_indices", "triu_indices")
 
 _libraries: dict[str, Any] = {}
 _operators: dict[str, Operator] = {}
@@ -62,6 +65,10 @@ def observe(observer: Observer) -> None:
 
 def start() -> None:
     _intercept("aten")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch remarks on a replaced kernel.
+        for name in _FACTORIES:
+            _libraries["aten"].impl(name, "BackendSelect", functools.partial(_factory_kernel, name), True)
     when_imported("torchvision", lambda _: _intercept("torchvision"))
     when_imported("torch._dynamo", _hide_from_compiler)
     # A forked child, such as a loader's worker, cannot use CUDA.
@@ -86,7 +93,16 @@ def _intercept(namespace: str) -> None:
 
 
 def _hide_from_compiler(dynamo: ModuleType) -> None:
-    dynamo.eval_frame.skip_code(_kernel.__code__)
+    for function in (_kernel, _factory_kernel):
+        dynamo.eval_frame.skip_code(function.__code__)
+
+
+def _factory_kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Chooses the backend from the `device` argument, as the kernel that this replaces does."""
+    backend = _C._dispatch_key_for_device(kwargs["device"].type if kwargs.get("device") else "cpu")
+    return _kernel(
+        f"aten::{name}", keys | _C.DispatchKeySet(getattr(_C.DispatchKey, backend)), *args, **kwargs
+    )
 
 
 def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:

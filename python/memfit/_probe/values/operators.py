@@ -127,6 +127,8 @@ class Call:
                 holder[key] = stand_in(value)
             elif isinstance(value, list):
                 holder[key] = [stand_in(item) if isinstance(item, Tensor) else item for item in value]
+        if "device" in kwargs:
+            kwargs["device"] = torch.device("cpu")
         if self.operator.is_random:
             place = self.operator.parameters["generator"][0]
             if place < len(args):
