@@ -10,7 +10,7 @@ use rustix::process::{Signal, getegid, geteuid};
 
 use crate::error::Context;
 use crate::protocol::{Files, Namespaces, Plan, StartFailure};
-use crate::{overlay, sys, write_rules};
+use crate::{overlay, redirect, sys, write_rules};
 
 /// Enters the job's namespaces and, with an overlay, its view of the files.
 pub fn isolate(plan: &Plan) -> io::Result<()> {
@@ -46,7 +46,12 @@ pub fn lock_down(plan: &Plan, canary: &File) -> io::Result<()> {
         Files::Real => return Ok(()),
         Files::Overlay if plan.mechanism.landlock => write_rules::allow_only(&[Path::new("/")])?,
         Files::Overlay => {}
-        Files::Redirect => return Err(io::ErrorKind::Unsupported.into()),
+        Files::Redirect => {
+            if plan.mechanism.landlock {
+                write_rules::allow_only(&[&plan.redirected_files(), &plan.shared])?;
+            }
+            redirect::install_filter().context("installing a seccomp filter")?;
+        }
     }
     fs::write(plan.canary(), "junk").context("writing a test file")?;
     if fs::read(plan.canary())? != b"junk" || canary.metadata()?.len() != 0 {

@@ -13,6 +13,7 @@ mod job;
 mod network;
 mod overlay;
 mod protocol;
+mod redirect;
 mod sandbox;
 mod scratch;
 mod snapshot;

@@ -44,8 +44,8 @@ pub fn layer_list(plan: &Plan) -> PathBuf {
 
 pub fn enter(plan: &Plan) -> io::Result<()> {
     let working_folder = std::env::current_dir().context("finding the working folder")?;
-    // Mounts still arrive from the host, as an automounter needs, but none goes back.
-    mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
+    // A mount that arrived from the host later would be real and writable.
+    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .context("making the mounts private")?;
     let named = ["HOME", "TMPDIR"].into_iter().filter_map(|name| plan.variable(name));
     let favourites = named
@@ -212,6 +212,12 @@ impl Builder<'_> {
         }
         sealed
     }
+}
+
+/// Whether folders are mounted on first use, which an overlay would hide.
+pub fn has_automounts() -> bool {
+    read_mounts()
+        .is_ok_and(|mounts| mounts.iter().any(|(path, kind)| kind == "autofs" && !is_kernel_tree(path)))
 }
 
 /// Whether `path` lies in a tree that is shown whole, with the mounts in it.

@@ -54,6 +54,11 @@ impl Plan {
         self.private.join("canary")
     }
 
+    /// The mirror of the job's tree that holds its redirected writes.
+    pub fn redirected_files(&self) -> PathBuf {
+        self.private.join("files")
+    }
+
     pub fn variable(&self, name: &str) -> Option<&OsString> {
         let found = self.environment.iter().find(|(key, value)| key == name && !value.is_empty());
         found.map(|(_, value)| value)

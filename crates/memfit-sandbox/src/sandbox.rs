@@ -129,12 +129,14 @@ fn candidates(landlock_version: i64) -> Vec<Mechanism> {
     };
     let with = |files, landlock| network.map(|namespaces| Mechanism { files, namespaces, landlock });
 
-    let mut candidates = vec![overlay(Namespaces::Privileged)];
+    let mut candidates = Vec::new();
     // An overlay in a user namespace can neither rename a folder nor copy up what belongs to
     // another user or group, so redirection goes before it.
     if landlock_version > 0 {
         candidates.extend(with(Files::Redirect, true));
     }
+    let rank = if crate::overlay::has_automounts() { candidates.len() } else { 0 };
+    candidates.insert(rank, overlay(Namespaces::Privileged));
     candidates.push(overlay(Namespaces::User));
     candidates.extend(with(Files::Redirect, false));
     candidates.extend(with(Files::Real, false));

@@ -9,8 +9,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::error::Context;
 use crate::protocol::{self, Event, Files, Plan, Request, StartFailure};
-use crate::snapshot::{PrivateFiles, Snapshot};
+use crate::redirect::{Tracer, View};
+use crate::snapshot::{Layer, PrivateFiles, Snapshot};
 use crate::{confine, downloads, overlay, sys, tree};
 
 /// What the thread that serves the launcher shares with the one that waits for the job.
@@ -22,7 +24,8 @@ struct Supervised {
     files: Option<PrivateFiles>,
     /// Keeps an overlay's root within reach.
     root: Option<File>,
-    mark: Option<Snapshot>,
+    view: Option<Arc<Mutex<View>>>,
+    mark: Option<(Snapshot, Option<View>)>,
 }
 
 pub fn run(launcher: UnixStream) -> io::Result<()> {
@@ -47,12 +50,21 @@ fn supervise(plan: Plan, launcher: UnixStream, requests: BufReader<UnixStream>) 
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
 
-    let mut job = Supervised { plan, launcher, command: Some(command), files: None, root: None, mark: None };
+    let mut job = Supervised {
+        plan,
+        launcher,
+        command: Some(command),
+        files: None,
+        root: None,
+        view: None,
+        mark: None,
+    };
     let isolated = protocol::receive::<Result<(), String>>(&mut startup)
         .unwrap_or_else(|_| Err("the system killed the process that set it up".to_owned()));
-    if let Err(reason) = isolated.and_then(|()| job.attach(command).map_err(|e| e.to_string())) {
-        return job.tell(&Event::Started(Err(StartFailure::Setup(reason))));
-    }
+    let mut tracer = match isolated.and_then(|()| job.attach(command).map_err(|e| e.to_string())) {
+        Ok(tracer) => tracer,
+        Err(reason) => return job.tell(&Event::Started(Err(StartFailure::Setup(reason)))),
+    };
     startup.get_ref().write_all(b"go")?;
 
     let job = Arc::new(Mutex::new(job));
@@ -68,8 +80,11 @@ fn supervise(plan: Plan, launcher: UnixStream, requests: BufReader<UnixStream>) 
 
     let status = loop {
         let (pid, status) = sys::wait_any(0).ok_or(io::ErrorKind::NotFound)?;
-        if pid == command {
+        if pid == command && !libc::WIFSTOPPED(status) {
             break status;
+        }
+        if let Some(tracer) = &mut tracer {
+            tracer.resume(pid, status);
         }
     };
     let _ = announced.recv();
@@ -119,7 +134,7 @@ fn serve(job: &Mutex<Supervised>, mut requests: BufReader<UnixStream>) {
 
 impl Supervised {
     /// Gains access to the private files of the command, which has isolated itself.
-    fn attach(&mut self, command: i32) -> io::Result<()> {
+    fn attach(&mut self, command: i32) -> io::Result<Option<Tracer>> {
         match self.plan.mechanism.files {
             Files::Overlay => {
                 let root = File::open(format!("/proc/{command}/root"))?;
@@ -129,9 +144,17 @@ impl Supervised {
                 });
                 self.root = Some(root);
             }
-            Files::Redirect | Files::Real => {}
+            Files::Redirect => {
+                let tracer = Tracer::attach(&self.plan, command).context("tracing the job")?;
+                let upper = self.plan.redirected_files();
+                let layer = Layer { at: "/".into(), upper: upper.clone(), shows_real_files: false };
+                self.files = Some(PrivateFiles { view: upper, layers: vec![layer] });
+                self.view = Some(Arc::clone(&tracer.view));
+                return Ok(Some(tracer));
+            }
+            Files::Real => {}
         }
-        Ok(())
+        Ok(None)
     }
 
     fn tell(&self, event: &Event) -> io::Result<()> {
@@ -146,13 +169,19 @@ impl Supervised {
 
     fn mark(&mut self) -> bool {
         let store = self.plan.private.join("mark");
-        self.mark = self.files.as_ref().and_then(|files| Snapshot::take(files, &store).ok());
+        let view = self.view.as_deref().map(lock);
+        let snapshot = self.files.as_ref().and_then(|files| Snapshot::take(files, &store).ok());
+        self.mark = snapshot.map(|snapshot| (snapshot, view.as_deref().cloned()));
         self.mark.is_some()
     }
 
     fn restore(&mut self) -> bool {
-        let (Some(files), Some(snapshot)) = (&self.files, &mut self.mark) else { return false };
+        let (Some(files), Some((snapshot, marked))) = (&self.files, &mut self.mark) else { return false };
         downloads::keep(&self.plan, files);
+        let mut view = self.view.as_deref().map(lock);
+        if let (Some(view), Some(marked)) = (&mut view, marked) {
+            view.clone_from(marked);
+        }
         snapshot.restore(files).is_ok()
     }
 }

@@ -111,3 +111,31 @@ pub fn make_read_only(mount: &std::path::Path) -> io::Result<()> {
     };
     checked(result).map(drop)
 }
+
+/// The internet addresses of this machine's own interfaces.
+pub fn interface_addresses() -> Vec<std::net::IpAddr> {
+    let mut addresses = Vec::new();
+    let mut first = std::ptr::null_mut();
+    // SAFETY: libc's list is valid until it is freed, and an address's family gives its type.
+    unsafe {
+        if libc::getifaddrs(&raw mut first) != 0 {
+            return addresses;
+        }
+        for interface in std::iter::successors(first.as_ref(), |one| one.ifa_next.as_ref()) {
+            let address = interface.ifa_addr;
+            match address.as_ref().map(|address| i32::from(address.sa_family)) {
+                Some(libc::AF_INET) => {
+                    let address = std::ptr::read_unaligned::<libc::sockaddr_in>(address.cast());
+                    addresses.push(address.sin_addr.s_addr.to_ne_bytes().into());
+                }
+                Some(libc::AF_INET6) => {
+                    let address = std::ptr::read_unaligned::<libc::sockaddr_in6>(address.cast());
+                    addresses.push(address.sin6_addr.s6_addr.into());
+                }
+                _ => {}
+            }
+        }
+        libc::freeifaddrs(first);
+    }
+    addresses
+}

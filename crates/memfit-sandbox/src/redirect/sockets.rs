@@ -1,0 +1,159 @@
+//! Puts Unix sockets in the job's view, and closes the network where no namespace can.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::net::IpAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use super::calls::SocketCall;
+use super::files::Request;
+use super::{Rewrite, Verdict, errno};
+use crate::sys;
+
+const LONGEST_ADDRESS: usize = size_of::<libc::sockaddr_storage>();
+const LONGEST_SOCKET_PATH: usize = 107;
+const UNIX_FAMILY: [u8; 2] = (libc::AF_UNIX as u16).to_ne_bytes();
+/// The servers that tell a process its user's name.
+const NAME_SERVICES: &[&str] = &["/run/nscd", "/run/nslcd", "/run/systemd/userdb", "/var/lib/sss"];
+
+pub struct Sockets {
+    private: PathBuf,
+    closed: bool,
+    /// Whether the job has no network namespace of its own.
+    shares_network: bool,
+    /// The inode numbers of the sockets on which the job serves.
+    own: HashSet<u64>,
+    /// Short links to folders whose private path is too long for a socket address.
+    shortcuts: HashMap<PathBuf, PathBuf>,
+}
+
+impl Sockets {
+    pub fn new(private: &Path, closed: bool, shares_network: bool) -> Self {
+        let (own, shortcuts) = Default::default();
+        Self { private: private.to_owned(), closed, shares_network, own, shortcuts }
+    }
+
+    pub fn judge(&mut self, request: &mut Request, call: SocketCall) -> io::Result<Verdict> {
+        let Request { tracee, arguments, .. } = *request;
+        let binds = matches!(call, SocketCall::Bind | SocketCall::Listen);
+        if binds && let Ok(socket) = tracee.link(arguments[0] as i32).metadata() {
+            self.own.insert(socket.ino());
+        }
+        let (position, pointer, length) = match call {
+            SocketCall::Listen => return Ok(Verdict::Proceed),
+            SocketCall::Bind => (Some(1), arguments[1], arguments[2]),
+            SocketCall::Reach(position) => (Some(position), arguments[position], arguments[position + 1]),
+            SocketCall::SendMessage => {
+                let header = tracee.read(arguments[1], 16)?;
+                let (words, _) = header.as_chunks();
+                (None, u64::from_ne_bytes(words[0]), u64::from_ne_bytes(words[1]))
+            }
+        };
+        let length = (length as u32 as usize).min(LONGEST_ADDRESS);
+        if pointer == 0 || length <= UNIX_FAMILY.len() {
+            return Ok(Verdict::Proceed);
+        }
+        let address = tracee.read(pointer, length)?;
+        if let Some(path) = address.strip_prefix(&UNIX_FAMILY) {
+            let path = OsStr::from_bytes(path.split(|&byte| byte == 0).next().unwrap_or_default());
+            // An abstract name starts with a zero, and is no file.
+            return match position.filter(|_| !path.is_empty()) {
+                Some(position) => self.redirect(request, path, position, binds),
+                None => Ok(Verdict::Proceed),
+            };
+        }
+        if self.closed
+            && self.shares_network
+            && !binds
+            && let Some((host, port)) = parse(&address)
+        {
+            let is_local = host.is_loopback() || host.is_unspecified();
+            if !is_local && !sys::interface_addresses().contains(&host) {
+                return Err(errno(libc::ENETUNREACH));
+            } else if self.is_foreign(port) {
+                return Err(errno(libc::ECONNREFUSED));
+            }
+        }
+        Ok(Verdict::Proceed)
+    }
+
+    fn redirect(
+        &mut self,
+        request: &mut Request,
+        path: &OsStr,
+        position: usize,
+        binds: bool,
+    ) -> io::Result<Verdict> {
+        let view = &mut *request.view;
+        let place = view.resolve(request.tracee, libc::AT_FDCWD, path, !binds)?;
+        let mut host = place.host.clone();
+        if binds && place.metadata.is_some() {
+            return Err(errno(libc::EADDRINUSE));
+        } else if binds && !view.is_direct(&place.seen) {
+            host = view.make_room(&place)?;
+        } else if !view.is_shared(&host) && !host.starts_with(&view.upper) {
+            place.existing()?;
+            // A server outside the job, such as a container engine, would act on the real files.
+            if self.closed && !NAME_SERVICES.iter().any(|service| host.starts_with(service)) {
+                return Err(errno(libc::ECONNREFUSED));
+            }
+        }
+        if host == place.seen && !place.diverted {
+            return Ok(Verdict::Proceed);
+        }
+        let address = [&UNIX_FAMILY, self.shorten(host)?.as_os_str().as_bytes(), b"\0"].concat();
+        Ok(Verdict::Rewrite(Rewrite {
+            values: vec![(position + 1, address.len() as u64)],
+            buffers: vec![(position, address)],
+            ..Rewrite::default()
+        }))
+    }
+
+    fn shorten(&mut self, path: PathBuf) -> io::Result<PathBuf> {
+        let too_long = path.as_os_str().len() > LONGEST_SOCKET_PATH;
+        let (true, Some(folder), Some(name)) = (too_long, path.parent(), path.file_name()) else {
+            return Ok(path);
+        };
+        if !self.shortcuts.contains_key(folder) {
+            let link = self.private.join(self.shortcuts.len().to_string());
+            symlink(folder, &link)?;
+            self.shortcuts.insert(folder.to_owned(), link);
+        }
+        Ok(self.shortcuts[folder].join(name))
+    }
+
+    /// Whether a server outside the job, and none inside it, has this port.
+    fn is_foreign(&self, port: u16) -> bool {
+        const LISTENING: &str = "0A";
+        let suffix = format!(":{port:04X}");
+        let mut servers = Vec::new();
+        for table in ["tcp", "tcp6", "udp", "udp6"] {
+            for line in fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default().lines() {
+                let columns: Vec<_> = line.split_whitespace().collect();
+                if let [_, local, _, state, _, _, _, _, _, inode, ..] = columns[..]
+                    && local.ends_with(&suffix)
+                    && (state == LISTENING || table.starts_with("udp"))
+                {
+                    servers.extend(inode.parse::<u64>());
+                }
+            }
+        }
+        !servers.is_empty() && !servers.iter().any(|inode| self.own.contains(inode))
+    }
+}
+
+/// The host and port in an internet socket address.
+fn parse(address: &[u8]) -> Option<(IpAddr, u16)> {
+    let (family, rest) = address.split_first_chunk()?;
+    let (port, rest) = rest.split_first_chunk()?;
+    let host = match i32::from(u16::from_ne_bytes(*family)) {
+        libc::AF_INET => IpAddr::from(*rest.first_chunk::<4>()?),
+        libc::AF_INET6 => IpAddr::from(*rest.get(4..)?.first_chunk::<16>()?),
+        _ => return None,
+    };
+    Some((host.to_canonical(), u16::from_be_bytes(*port)))
+}
