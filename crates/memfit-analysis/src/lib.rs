@@ -1,0 +1,7 @@
+//! Pure functions over what a run recorded.
+
+pub mod caching;
+mod capacity;
+pub mod search;
+
+pub use capacity::smallest_capacity;

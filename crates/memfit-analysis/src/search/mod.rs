@@ -1,0 +1,244 @@
+//! The search for the largest batch: which size to try next, and when the answer is proved.
+//!
+//! Forecasts only choose the trials. The answer is always a size that was run and fitted, with the
+//! next size run and refused.
+
+mod align;
+mod forecast;
+
+use std::collections::BTreeSet;
+
+use memfit_trace::{Peaks, Workload};
+
+use forecast::Forecast;
+
+/// Batch normalisation fails on a single sample.
+const FIRST_BATCH: u64 = 2;
+/// The largest size tried when the user gives no maximum.
+pub const LARGEST_BATCH: u64 = 1 << 26;
+/// How far to leap when two trials show no growth to extrapolate.
+const LEAP: u64 = 64;
+/// Fragmentation lets a size fit just above one that does not, so a forecast looks this far on.
+const LOOK_PAST_FAILURE: u64 = 3;
+
+/// The sizes that may be tried: the multiples of `step` from `min` to `max`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Candidates {
+    min: u64,
+    max: u64,
+    step: u64,
+}
+
+impl Candidates {
+    /// `None` if there is no such size.
+    pub fn new(min: u64, max: u64, multiple_of: u64) -> Option<Self> {
+        let min = min.max(1).checked_next_multiple_of(multiple_of)?;
+        let max = max - max % multiple_of;
+        (min <= max).then_some(Self { min, max, step: multiple_of })
+    }
+
+    pub fn min(&self) -> u64 {
+        self.min
+    }
+
+    pub fn max(&self) -> u64 {
+        self.max
+    }
+
+    /// The candidate at or below `batch`, or the smallest.
+    pub fn nearest(&self, batch: u64) -> u64 {
+        (batch - batch % self.step).clamp(self.min, self.max)
+    }
+}
+
+/// A trial that fitted.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub batch: u64,
+    pub peaks: Peaks,
+    pub workload: Option<Workload>,
+}
+
+impl Sample {
+    /// Grows with the batch even while the peak is the optimizer's, and not with the count of steps.
+    fn distinct_bytes(&self) -> u64 {
+        self.workload.iter().flat_map(Workload::sizes).collect::<BTreeSet<_>>().iter().sum()
+    }
+
+    fn outgrows(&self, smaller: &Self) -> bool {
+        self.peaks.peak_requested_bytes > smaller.peaks.peak_requested_bytes
+            || self.distinct_bytes() > smaller.distinct_bytes()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// This fits, and the next candidate does not.
+    Largest(u64),
+    /// The largest candidate fits.
+    ReachedMax(u64),
+    /// Memory grew with the batch at first, and is no higher at this size than at a far smaller one.
+    StoppedGrowing(u64),
+    /// Memory is no higher at this size than at the first.
+    Ignored(u64),
+    /// The smallest candidate does not fit.
+    NothingFits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Try(u64),
+    Done(Outcome),
+}
+
+#[derive(Debug)]
+pub struct Search {
+    candidates: Candidates,
+    budget_bytes: u64,
+    /// In rising order, since every trial is above the largest that has fitted.
+    fitted: Vec<Sample>,
+    smallest_failure: Option<u64>,
+    /// Trials in a row that failed, and that fitted although they were the next candidate up.
+    failures_in_a_row: u32,
+    creeps_in_a_row: u32,
+    trials: u32,
+}
+
+impl Search {
+    pub fn new(candidates: Candidates, budget_bytes: u64) -> Self {
+        Self {
+            candidates,
+            budget_bytes,
+            fitted: Vec::new(),
+            smallest_failure: None,
+            failures_in_a_row: 0,
+            creeps_in_a_row: 0,
+            trials: 0,
+        }
+    }
+
+    pub fn candidates(&self) -> Candidates {
+        self.candidates
+    }
+
+    /// Rules out sizes below `batch`, which the job cannot run for reasons other than memory.
+    pub fn raise_min(&mut self, batch: u64) {
+        self.candidates.min = self.candidates.nearest(batch);
+    }
+
+    /// Rules out sizes above `batch`, such as those larger than the data set.
+    pub fn lower_max(&mut self, batch: u64) {
+        self.candidates.max = self.candidates.nearest(batch.max(self.largest_fit().unwrap_or(0)));
+    }
+
+    pub fn largest_fit(&self) -> Option<u64> {
+        self.fitted.last().map(|sample| sample.batch)
+    }
+
+    pub fn record_fit(&mut self, sample: Sample) {
+        let expected_to_fail = self.fitted.len() >= 2
+            && !self.forecast().is_some_and(|forecast| forecast.fits(sample.batch, self.budget_bytes));
+        self.creeps_in_a_row = if expected_to_fail { self.creeps_in_a_row + 1 } else { 0 };
+        self.failures_in_a_row = 0;
+        self.trials += 1;
+        self.fitted.push(sample);
+    }
+
+    pub fn record_failure(&mut self, batch: u64) {
+        self.smallest_failure = Some(batch);
+        self.failures_in_a_row += 1;
+        self.creeps_in_a_row = 0;
+        self.trials += 1;
+    }
+
+    pub fn next_step(&self) -> Step {
+        let Candidates { min, max, step } = self.candidates;
+        let Some(low) = self.largest_fit() else {
+            return match self.smallest_failure {
+                None => Step::Try(self.candidates.nearest(FIRST_BATCH)),
+                Some(failure) if failure > min => Step::Try(min),
+                Some(_) => Step::Done(Outcome::NothingFits),
+            };
+        };
+        let high = self.smallest_failure.map_or(max, |failure| failure - step);
+        if self.smallest_failure.is_none()
+            && let Some(outcome) = self.flat_outcome(low == max)
+        {
+            return Step::Done(outcome);
+        }
+        if low >= high {
+            let proved = self.smallest_failure.is_some();
+            return Step::Done(if proved { Outcome::Largest(low) } else { Outcome::ReachedMax(low) });
+        }
+        Step::Try(self.candidates.nearest(self.guess(low, high)).clamp(low + step, high))
+    }
+
+    fn flat_outcome(&self, at_max: bool) -> Option<Outcome> {
+        let (first, last) = (self.fitted.first()?, self.fitted.last()?);
+        let far_below = |sample: &&Sample| sample.batch.saturating_mul(LEAP) <= last.batch;
+        if let Some(smaller) = self.fitted.iter().rev().find(far_below) {
+            // Random shapes move the peak a little whatever the batch is.
+            let hardly_grew = last.peaks.peak_requested_bytes < first.peaks.peak_requested_bytes / 4 * 5;
+            if !last.outgrows(first) || (hardly_grew && last.batch >= LARGEST_BATCH / 2) {
+                return Some(Outcome::Ignored(last.batch));
+            }
+            return (!last.outgrows(smaller)).then_some(Outcome::StoppedGrowing(last.batch));
+        }
+        (at_max && last.batch >= 2 * first.batch && !last.outgrows(first))
+            .then_some(Outcome::Ignored(last.batch))
+    }
+
+    /// From the largest fit, and one far enough below it that rounding does not set the slope.
+    fn forecast(&self) -> Option<Forecast<'_>> {
+        let (larger, rest) = self.fitted.split_last()?;
+        let apart = rest.iter().rev().find(|sample| sample.batch <= larger.batch / 2);
+        Some(Forecast::new(apart.or(rest.first())?, larger))
+    }
+
+    fn guess(&self, low: u64, high: u64) -> u64 {
+        let step = self.candidates.step;
+        let Some(forecast) = self.forecast() else {
+            return if self.smallest_failure.is_some() { low.midpoint(high) } else { low.saturating_mul(2) };
+        };
+        let predicted = self.largest_predicted(&forecast, low, high);
+        if self.smallest_failure.is_none() && predicted == high && high > low.saturating_mul(LEAP) {
+            // The job's data for such a batch could fill the host, so first see memory grow.
+            let grows = !forecast.fits(LARGEST_BATCH, self.budget_bytes);
+            return if grows { high } else { low.saturating_mul(LEAP) };
+        }
+        // Forecasts that keep missing must not make the search slower than bisection.
+        if self.smallest_failure.is_some() && self.trials >= 8 && self.trials % 2 == 0 {
+            return low.midpoint(high + step);
+        }
+        let stride =
+            |misses: u32, from: u64| (from / 100).max(step).saturating_mul(1 << (2 * misses).min(32));
+        match (self.failures_in_a_row, self.creeps_in_a_row) {
+            // A failed trial teaches nothing but its size, so step back far enough to fit and refit.
+            (failures @ 1.., _) if predicted == high => {
+                (high + step).saturating_sub(stride(failures - 1, high)).max(low.midpoint(high))
+            }
+            (_, creeps @ 2..) => predicted.max(low.saturating_add(stride(creeps - 1, low))),
+            _ => predicted,
+        }
+    }
+
+    fn largest_predicted(&self, forecast: &Forecast, low: u64, high: u64) -> u64 {
+        let step = self.candidates.step;
+        let fits = |index: u64| forecast.fits(index * step, self.budget_bytes);
+        let (mut fitting, last) = (low / step, high / step);
+        let mut failing = last + 1;
+        while failing - fitting > 1 {
+            let middle = fitting.midpoint(failing).min(fitting.saturating_mul(8));
+            if fits(middle) { fitting = middle } else { failing = middle }
+        }
+        while let Some(next) =
+            (fitting + 2..=last.min(fitting + 1 + LOOK_PAST_FAILURE)).rev().find(|&index| fits(index))
+        {
+            fitting = next;
+        }
+        fitting * step
+    }
+}
+
+#[cfg(test)]
+mod tests;

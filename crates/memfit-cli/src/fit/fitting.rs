@@ -1,0 +1,239 @@
+//! Runs the trials that the search asks for, and assembles the answer.
+
+use std::time::Instant;
+
+use indicatif::ProgressBar;
+use memfit_analysis::search::{Candidates, Outcome, Sample, Search, Step};
+use memfit_analysis::smallest_capacity;
+use memfit_device::{Budget, MIB, Size};
+use memfit_launch::{CardSpec, Ending, PLACEHOLDER, Run, Trials};
+use memfit_report::fit::{Confirmation, FitReport, Limit, TrialRow, Verdict};
+use memfit_trace::Caveat;
+
+use crate::card::ChosenCard;
+use crate::failure::Failure;
+use crate::output;
+
+/// Tried when the first size fails: `{batch}` may be an image's side, which cannot be 2.
+const SECOND_START: u64 = 128;
+/// The least that the allocator takes from a card.
+const SMALLEST_SHORTFALL: u64 = 2 * MIB;
+
+pub struct Answer {
+    pub report: FitReport,
+    /// The run that the report's peaks come from.
+    pub run: Run,
+}
+
+pub struct Fitting<'a> {
+    trials: Trials,
+    card: &'a ChosenCard,
+    budget: Budget,
+    rows: Vec<TrialRow>,
+    progress: ProgressBar,
+}
+
+impl<'a> Fitting<'a> {
+    pub fn new(trials: Trials, card: &'a ChosenCard, budget: Budget) -> Self {
+        Self { trials, card, budget, rows: Vec::new(), progress: output::spinner() }
+    }
+
+    /// Does the command fit as it stands?
+    pub fn check(&mut self) -> Result<Answer, Failure> {
+        let run = self.trial(None)?;
+        match run.ending {
+            Ending::Fitted => Ok(self.answer(Verdict::Fits, None, run)),
+            Ending::OutOfMemory(_) => self.measure_shortfall(None, run),
+            Ending::Failed(failure) => Err(Failure::of_job(failure, "", "")),
+        }
+    }
+
+    pub fn search(&mut self, candidates: Candidates, min_is_users: bool) -> Result<Answer, Failure> {
+        let mut search = Search::new(candidates, self.budget.bytes());
+        let (mut best, mut smallest_refused): (Option<Run>, Option<(u64, Run)>) = (None, None);
+        let mut first_failure = None;
+        let outcome = loop {
+            let batch = match search.next_step() {
+                Step::Try(batch) => batch,
+                Step::Done(outcome) => break outcome,
+            };
+            let mut run = self.trial(Some(batch))?;
+            if !matches!(run.ending, Ending::Fitted)
+                && let Some(failure) = first_failure.take()
+            {
+                return Err(failure);
+            }
+            match run.ending {
+                Ending::Fitted => {
+                    first_failure = None;
+                    search.record_fit(Sample { batch, peaks: run.peaks, workload: run.workload.take() });
+                    if let Some(samples) =
+                        best.as_ref().and_then(|smaller| fixed_data_set(smaller, &run, batch))
+                    {
+                        search.lower_max(samples.min(candidates.max()));
+                    }
+                    best = Some(run);
+                }
+                Ending::OutOfMemory(_) => {
+                    search.record_failure(batch);
+                    smallest_refused = Some((batch, run));
+                }
+                // A single sample breaks batch normalisation, so the size above it is the smallest.
+                Ending::Failed(_) if batch == 1 && smallest_refused.is_some() => break Outcome::NothingFits,
+                Ending::Failed(failure) => {
+                    let failure = failed_at(failure, batch, search.largest_fit());
+                    let second_start = candidates.nearest(SECOND_START);
+                    if !(self.rows.is_empty() && run.used_cuda && !min_is_users && second_start > batch) {
+                        return Err(failure);
+                    }
+                    first_failure = Some(failure);
+                    search.raise_min(second_start);
+                }
+            }
+        };
+        let max_is_the_datas = search.candidates().max() < candidates.max();
+        let (batch, limit, run) = match (outcome, best, smallest_refused) {
+            (Outcome::Largest(batch), Some(run), _) => (batch, Limit::Memory, run),
+            (Outcome::ReachedMax(batch), Some(run), _) if !max_is_the_datas => (batch, Limit::Max, run),
+            (Outcome::ReachedMax(batch) | Outcome::StoppedGrowing(batch), Some(run), _) => {
+                (batch, Limit::Data, run)
+            }
+            (Outcome::NothingFits, _, Some((batch, run))) => return self.measure_shortfall(Some(batch), run),
+            (_, best, _) => return Err(self.batch_is_ignored(best.as_ref())),
+        };
+        let mut answer = self.answer(Verdict::Fits, Some(batch), run);
+        answer.report.limited_by = Some(limit);
+        answer.run.caveats.extend(match limit {
+            Limit::Memory => None,
+            Limit::Max => {
+                Some(Caveat::new("max-reached", format!("No size above --max was tried after {batch}.")))
+            }
+            Limit::Data => Some(Caveat::new(
+                "data-exhausted",
+                "The job has too little data to fill a larger batch. With more data, search again.",
+            )),
+        });
+        Ok(answer)
+    }
+
+    /// Runs the answer on the local card.
+    pub fn confirm(&mut self, report: &mut FitReport) -> Result<(), Failure> {
+        self.progress.set_message("confirming on the local card");
+        let run = self.trials.run_for_real(report.batch_size)?;
+        if let Ending::Failed(failure) = run.ending {
+            return Err(Failure::of_job(failure, " on the local card", ""));
+        }
+        report.fits = matches!(run.ending, Ending::Fitted);
+        if !report.fits {
+            report.verdict = Verdict::TooLarge;
+        }
+        report.confirmation = Some(Confirmation { fits: report.fits, peaks: run.peaks });
+        Ok(())
+    }
+
+    fn trial(&mut self, batch: Option<u64>) -> Result<Run, Failure> {
+        let so_far = self.rows.iter().filter(|row| row.fits).filter_map(|row| row.batch_size).max();
+        self.progress.set_message(match (batch, so_far) {
+            (Some(batch), Some(fitted)) => format!("{fitted} fits; trying {batch}"),
+            (Some(batch), None) => format!("trying {batch}"),
+            (None, _) => "running the job".to_owned(),
+        });
+        let started = Instant::now();
+        let run = self.trials.run(batch, &self.card.null_card(self.budget))?;
+        let (fits, failed_in) = match &run.ending {
+            Ending::Fitted => (true, None),
+            Ending::OutOfMemory(details) => (false, details.phase.clone()),
+            Ending::Failed(_) => return Ok(run),
+        };
+        let seconds = started.elapsed().as_millis() as f64 / 1000.0;
+        self.rows.push(TrialRow { batch_size: batch, fits, failed_in, seconds });
+        Ok(run)
+    }
+
+    /// Runs a size that did not fit again with no limit, to see how much it needs.
+    fn measure_shortfall(&mut self, batch: Option<u64>, refused: Run) -> Result<Answer, Failure> {
+        self.progress.set_message("measuring the shortfall");
+        let budget_bytes = self.budget.bytes();
+        let unlimited = CardSpec { overcommit: true, ..self.card.null_card(self.budget) };
+        let measured = self.trials.run(batch, &unlimited)?;
+        let (run, needed) = if let Ending::Fitted = measured.ending {
+            let replayed = measured.workload.as_ref().map(smallest_capacity);
+            let needed = replayed.unwrap_or(measured.peaks.peak_reserved_bytes);
+            (measured, needed)
+        } else {
+            lower_bound(refused)
+        };
+
+        let whole_card = self.budget.whole_card();
+        let might_be_tight =
+            whole_card.bytes() > budget_bytes && run.peaks.peak_requested_bytes <= whole_card.bytes();
+        let tight = might_be_tight
+            && matches!(self.trials.run(batch, &self.card.null_card(whole_card))?.ending, Ending::Fitted);
+        let needed = if tight { needed.min(whole_card.bytes()) } else { needed };
+        let mut answer = self.answer(if tight { Verdict::Tight } else { Verdict::TooLarge }, None, run);
+        answer.report.shortfall_bytes = Some(needed.saturating_sub(budget_bytes).max(SMALLEST_SHORTFALL));
+        Ok(answer)
+    }
+
+    fn answer(&self, verdict: Verdict, batch_size: Option<u64>, run: Run) -> Answer {
+        let report = FitReport {
+            gpu: self.card.card.name.clone(),
+            fits: verdict == Verdict::Fits,
+            verdict,
+            batch_size,
+            limited_by: None,
+            budget_bytes: self.budget.bytes(),
+            budget: self.budget,
+            memory_is_free: self.card.free_bytes.is_some(),
+            peaks: run.peaks,
+            shortfall_bytes: None,
+            coverage: run.coverage,
+            trials: self.rows.clone(),
+            forked_runs: self.trials.forked_runs(),
+            confirmation: None,
+        };
+        Answer { report, run }
+    }
+
+    fn batch_is_ignored(&self, last: Option<&Run>) -> Failure {
+        let size = |row: Option<&TrialRow>| row.and_then(|row| row.batch_size).unwrap_or(0);
+        let message = format!(
+            "the script seems to ignore {PLACEHOLDER}: its peak is {} at both {} and {}; \
+             check that the argument sets the batch size",
+            Size(last.map_or(0, |run| run.peaks.peak_allocated_bytes)),
+            size(self.rows.first()),
+            size(self.rows.last()),
+        );
+        Failure::bad_input("batch-ignored", message)
+    }
+}
+
+/// The size of the training set, if `{batch}` is its loader's batch size and the set does not grow with it.
+fn fixed_data_set(smaller: &Run, larger: &Run, batch: u64) -> Option<u64> {
+    let (before, now) = (smaller.training_data?, larger.training_data?);
+    (before.samples == now.samples && before.batch_size != batch && now.batch_size == batch)
+        .then_some(now.samples)
+}
+
+/// What a job needed at the moment it was refused, for when it cannot be run any further.
+fn lower_bound(mut refused: Run) -> (Run, u64) {
+    let requested = match &refused.ending {
+        Ending::OutOfMemory(details) => details.requested_bytes.unwrap_or(0),
+        _ => 0,
+    };
+    refused.caveats.push(Caveat::new(
+        "shortfall-lower-bound",
+        "The job did not finish even with no limit, so the peaks and the shortfall go only as far as its first \
+         out-of-memory error.",
+    ));
+    let needed = refused.peaks.peak_allocated_bytes.saturating_add(requested);
+    (refused, needed)
+}
+
+fn failed_at(failure: memfit_launch::Failure, batch: u64, largest_fit: Option<u64>) -> Failure {
+    let advice = match largest_fit {
+        Some(fitted) => format!("{fitted} ran, so if it takes only some sizes, set --max or --multiple-of"),
+        None => "if that size is too small for it, set --min".to_owned(),
+    };
+    Failure::of_job(failure, &format!(" at batch {batch}"), &advice)
+}

@@ -1,0 +1,11 @@
+//! Sizes as people type them, the cards that memfit knows, and the card in this machine.
+
+mod budget;
+mod cards;
+mod local;
+mod size;
+
+pub use budget::Budget;
+pub use cards::{Card, UnknownCard};
+pub use local::{LocalCard, NoLocalCard};
+pub use size::{GIB, KIB, MIB, Size, SizeError, parse_size};

@@ -1,0 +1,54 @@
+//! The variables that put the probe and the null GPU into a job, beside the user's own.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+/// Switches for libraries that would otherwise go to the network when they see a GPU.
+const NULL_GPU_DEFAULTS: &[(&str, &str)] =
+    &[("USE_HUB_KERNELS", "0"), ("NO_GCE_CHECK", "true"), ("TPU_SKIP_MDS_QUERY", "1")];
+
+#[derive(Clone)]
+pub struct Environment(pub BTreeMap<OsString, OsString>);
+
+impl Environment {
+    pub fn inherited() -> Self {
+        Self(std::env::vars_os().collect())
+    }
+
+    pub fn set(&mut self, name: &str, value: impl AsRef<OsStr>) {
+        self.0.insert(name.into(), value.as_ref().to_owned());
+    }
+
+    pub fn set_default(&mut self, name: &str, value: &str) {
+        self.0.entry(name.into()).or_insert_with(|| value.into());
+    }
+
+    pub fn add_probe(&mut self, probe: &Path, run_folder: &Path) {
+        self.prepend("PYTHONPATH", &probe.join("boot"));
+        self.set("MEMFIT_PROBE", run_folder);
+    }
+
+    /// `links` holds the null GPU under the driver's names.
+    pub fn add_null_gpu(&mut self, links: &Path, card: &Path) {
+        self.prepend("LD_PRELOAD", &links.join("libcuda.so.1"));
+        self.prepend("LD_LIBRARY_PATH", links);
+        self.set("TRITON_LIBCUDA_PATH", links);
+        self.set(memfit_null_card::CARD_VARIABLE, card);
+        // It speaks of this machine's cards, and is often empty where there are none.
+        self.0.remove(OsStr::new("CUDA_VISIBLE_DEVICES"));
+        for (name, value) in NULL_GPU_DEFAULTS {
+            self.set_default(name, value);
+        }
+    }
+
+    fn prepend(&mut self, name: &str, entry: &Path) {
+        let mut list = entry.as_os_str().to_owned();
+        // An empty entry would stand for the working directory.
+        if let Some(users) = self.0.get(OsStr::new(name)).filter(|users| !users.is_empty()) {
+            list.push(":");
+            list.push(users);
+        }
+        self.set(name, list);
+    }
+}

@@ -1,0 +1,28 @@
+//! Why a run gave no result.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Sandbox(#[from] memfit_sandbox::Error),
+    /// The probe found a job that memfit cannot run, such as one with a CPU-only torch.
+    #[error("{message}")]
+    Refused { code: String, message: String },
+    #[error(
+        "the job never used CUDA, so there is no GPU memory to measure; check that it moves its model to \"cuda\""
+    )]
+    NoCuda,
+    #[error("the job called {0}, which the null GPU lacks, so memfit cannot answer; please report that name")]
+    MissingFunction(String),
+    #[error("no answer within {} s; allow more with --timeout", .0.as_secs_f64())]
+    Timeout(Duration),
+    #[error("interrupted by signal {0}")]
+    Interrupted(i32),
+    #[error("{} is missing from this installation; reinstall memfit", .0.display())]
+    Incomplete(PathBuf),
+    #[error("memfit could not use its scratch folder ({0}); check that TMPDIR has free space")]
+    Scratch(#[from] io::Error),
+}

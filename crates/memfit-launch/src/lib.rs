@@ -1,0 +1,27 @@
+//! Starts a job on the null GPU, protected and with the probe inside it, and reads what happened.
+
+mod command;
+mod dry_run;
+mod environment;
+mod error;
+mod installation;
+mod output;
+mod records;
+mod requests;
+mod run;
+mod session;
+mod settings;
+mod signals;
+mod trials;
+mod warm;
+
+pub use command::{JobCommand, PLACEHOLDER};
+pub use dry_run::{DryRun, dry_run};
+pub use error::Error;
+pub use memfit_null_card::CardSpec;
+pub use memfit_sandbox::{Policy, run_stage_if_requested};
+pub use run::{Ending, Failure, OutOfMemory, Run, TrainingData};
+pub use session::Session;
+pub use settings::Steps;
+pub use signals::die_by_signal;
+pub use trials::Trials;

@@ -1,0 +1,57 @@
+//! The end of what a failed job printed, which is where its traceback is.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+const MOST_BYTES: u64 = 256 << 10;
+const MOST_LINES: usize = 120;
+const LINES_WITHOUT_TRACEBACK: usize = 30;
+
+/// `probe` is the folder whose frames are left out, so that the traceback is the job's own.
+pub fn tail(path: &Path, probe: &Path) -> io::Result<String> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MOST_BYTES)))?;
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes)?;
+    Ok(relevant_lines(&String::from_utf8_lossy(&bytes), &probe.to_string_lossy()))
+}
+
+fn relevant_lines(output: &str, probe: &str) -> String {
+    let mut lines = Vec::new();
+    let mut in_probe_frame = false;
+    for line in output.lines() {
+        // A progress bar redraws its line; only its last state was on the screen.
+        let line = line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or("");
+        if !(in_probe_frame && line.starts_with("    ")) {
+            in_probe_frame = line.starts_with("  File ") && line.contains(probe);
+        }
+        if !in_probe_frame {
+            lines.push(line);
+        }
+    }
+    let recent = lines.len().saturating_sub(MOST_LINES);
+    let is_start = |line: &&str| line.contains("Traceback (most recent call last)");
+    let start = match lines[recent..].iter().position(is_start) {
+        Some(offset) => recent + offset,
+        None => {
+            lines.iter().rposition(is_start).unwrap_or(lines.len().saturating_sub(LINES_WITHOUT_TRACEBACK))
+        }
+    };
+    lines[start..].join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_traceback_is_kept_without_the_probes_frames() {
+        let output = "epoch 1\nTraceback (most recent call last):\n  File \"a.py\", line 1\n    f()\n  \
+            File \"/s/probe/cycle.py\", line 9\n    call()\n    ^^^^^^\n  File \"b.py\", line 2\nValueError: x\n";
+        let expected = "Traceback (most recent call last):\n  File \"a.py\", line 1\n    f()\n  \
+            File \"b.py\", line 2\nValueError: x";
+        assert_eq!(relevant_lines(output, "/s/probe"), expected);
+        assert_eq!(relevant_lines("10%\r20%\r\ndone\n", "/s/probe"), "20%\ndone");
+    }
+}

@@ -1,0 +1,141 @@
+//! Everything that the runs of one memfit command share: scratch space, protection and the null card.
+
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use memfit_null_card::{CardSpec, LIBRARY_FILE, LINK_NAMES, NullCard};
+use memfit_sandbox::{Job, JobSpec, Policy, Sandbox, Scratch, Streams};
+use memfit_trace::Caveat;
+
+use crate::environment::Environment;
+use crate::installation::Installation;
+use crate::records::RunFolder;
+use crate::settings::Settings;
+use crate::signals::Signals;
+use crate::{Error, JobCommand};
+
+pub(crate) const POLL: Duration = Duration::from_millis(10);
+
+pub struct Session {
+    pub(crate) command: JobCommand,
+    pub(crate) card: NullCard,
+    pub(crate) sandbox: Sandbox,
+    pub(crate) signals: Signals,
+    /// Variables that every run gets on top of the user's.
+    variables: Vec<(String, String)>,
+    started: Instant,
+    timeout: Option<Duration>,
+    runs: u32,
+    /// Last, so that it is removed after everything that uses it.
+    scratch: Scratch,
+}
+
+impl Session {
+    pub fn new(
+        command: JobCommand,
+        card: &CardSpec,
+        policy: Policy,
+        timeout: Option<Duration>,
+    ) -> Result<Self, Error> {
+        let signals = Signals::catch()?;
+        let installation = Installation::locate()?;
+        let scratch = Scratch::create()?;
+        let sandbox = Sandbox::new(&scratch, policy, &installation.libraries)?;
+
+        // Links also give plain paths, which lists such as LD_PRELOAD need: those cannot quote a space.
+        let shared = scratch.shared();
+        for folder in ["lib", "card", "bytecode"] {
+            fs::create_dir(shared.join(folder))?;
+        }
+        let null_gpu = installation.library(LIBRARY_FILE)?;
+        for name in LINK_NAMES {
+            symlink(&null_gpu, shared.join("lib").join(name))?;
+        }
+        symlink(&installation.probe, shared.join("probe"))?;
+        let card = NullCard::create(&shared.join("card"), card)?;
+        let variables = Vec::new();
+        Ok(Self {
+            command,
+            card,
+            sandbox,
+            signals,
+            variables,
+            started: Instant::now(),
+            timeout,
+            runs: 0,
+            scratch,
+        })
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        self.variables.push((name.to_owned(), value.to_owned()));
+    }
+
+    /// What the protection cannot do, which the user should hear before the job starts.
+    pub fn warnings(&self) -> Vec<Caveat> {
+        self.sandbox
+            .warnings()
+            .into_iter()
+            .map(|warning| Caveat::new(warning.code, warning.message))
+            .collect()
+    }
+
+    pub(crate) fn probe_folder(&self) -> PathBuf {
+        self.scratch.shared().join("probe")
+    }
+
+    pub(crate) fn new_run(&mut self, settings: Settings) -> Result<RunFolder, Error> {
+        self.runs += 1;
+        let shared = self.scratch.shared();
+        let settings = Settings { bytecode_folder: shared.join("bytecode"), ..settings };
+        Ok(RunFolder::create(shared.join(format!("run-{}", self.runs)), &settings)?)
+    }
+
+    pub(crate) fn environment(&self, run: &RunFolder, null_gpu: bool) -> Environment {
+        let mut environment = Environment::inherited();
+        environment.add_probe(&self.probe_folder(), run.path());
+        if null_gpu {
+            let shared = self.scratch.shared();
+            environment.add_null_gpu(&shared.join("lib"), &shared.join("card"));
+        }
+        for (name, value) in &self.variables {
+            environment.set(name, value);
+        }
+        environment
+    }
+
+    /// Starts the command with its output going to the run's folder.
+    pub(crate) fn spawn_captured(
+        &self,
+        batch: Option<u64>,
+        run: &RunFolder,
+        mut environment: Environment,
+    ) -> Result<Job, Error> {
+        // So that a traceback comes after what was printed before it, and a crash has one too.
+        environment.set_default("PYTHONUNBUFFERED", "1");
+        environment.set_default("PYTHONFAULTHANDLER", "1");
+        let streams = Streams::Capture(OpenOptions::new().append(true).open(run.output_path())?);
+        Ok(self.sandbox.spawn(JobSpec {
+            command: self.command.words(batch),
+            environment: environment.0,
+            streams,
+        })?)
+    }
+
+    pub(crate) fn check_time(&self) -> Result<(), Error> {
+        match self.timeout {
+            Some(timeout) if self.started.elapsed() > timeout => Err(Error::Timeout(timeout)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Called while waiting for a trial: fails once the user or the clock has ended the wait.
+    pub(crate) fn check_still_wanted(&mut self) -> Result<(), Error> {
+        match self.signals.pending() {
+            Some(caught) => Err(Error::Interrupted(caught.signal)),
+            None => self.check_time(),
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Short runs of one job, each in a fresh process with a fresh allocator and untouched files.
+
+use std::process::ExitStatus;
+
+use memfit_null_card::{CardSpec, Observations};
+use memfit_trace::Caveat;
+
+use crate::records::RunFolder;
+use crate::session::{POLL, Session};
+use crate::settings::{Settings, Steps, TrialSettings};
+use crate::warm::{ROLE_VARIABLE, WarmParent};
+use crate::{Ending, Error, Run};
+
+/// A forked trial counts as the same as a cold one if their peaks are within one part in this many.
+const AGREEMENT: u64 = 1000;
+
+enum Forking {
+    /// The next trial starts cold, and a parent warms up beside it.
+    Wanted,
+    /// The parent has followed this cold trial, and is not yet known to give the same result.
+    Unchecked {
+        parent: WarmParent,
+        batch: u64,
+        card: CardSpec,
+        peak_bytes: u64,
+    },
+    Ready(WarmParent),
+    Off,
+}
+
+pub struct Trials {
+    /// Before the session, so that the parent ends before its scratch folder goes.
+    forking: Forking,
+    settings: TrialSettings,
+    forked_runs: u32,
+    cuts_were_lifted: bool,
+    session: Session,
+}
+
+impl Trials {
+    pub fn new(session: Session, steps: Steps) -> Self {
+        let command = &session.command;
+        let can_fork = command.placeholders() > 0
+            && command.starts_python()
+            && std::env::var_os("MEMFIT_NO_FORK").is_none_or(|value| value.is_empty());
+        Self {
+            forking: if can_fork { Forking::Wanted } else { Forking::Off },
+            settings: TrialSettings::new(steps),
+            forked_runs: 0,
+            cuts_were_lifted: false,
+            session,
+        }
+    }
+
+    /// How many runs so far were forked from a warm parent.
+    pub fn forked_runs(&self) -> u32 {
+        self.forked_runs
+    }
+
+    /// Runs the job on a null card. A job that ends well without using CUDA is an error.
+    pub fn run(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
+        let settings_before = self.settings;
+        let mut run = self.run_once(batch, card)?;
+        // Scripts that count on whole passes, such as one that scores every sample, fail on a cut one.
+        while let (Ending::Failed(_), Some(cuts)) = (&run.ending, run.gentler_cuts) {
+            self.settings.cuts = cuts;
+            run = self.run_once(batch, card)?;
+        }
+        match run.ending {
+            Ending::Failed(_) => self.settings = settings_before,
+            Ending::Fitted if !run.used_cuda => return Err(Error::NoCuda),
+            Ending::Fitted => self.settings.horizon = self.settings.horizon.or(run.horizon),
+            Ending::OutOfMemory(_) => {}
+        }
+        self.cuts_were_lifted |= self.settings.cuts != settings_before.cuts;
+        if self.cuts_were_lifted {
+            run.caveats.push(Caveat::new(
+                "loaders-not-cut",
+                "The job failed when its data loaders were cut short, so trials ran them in full.",
+            ));
+        }
+        Ok(run)
+    }
+
+    /// Runs the job on this machine's own card, with its files protected as in a dry run.
+    pub fn run_for_real(&mut self, batch: Option<u64>) -> Result<Run, Error> {
+        self.forking = Forking::Off;
+        let mut folder = self.new_folder(false)?;
+        let environment = self.session.environment(&folder, false);
+        let job = self.session.spawn_captured(batch, &folder, environment)?;
+        let status = self.follow(job, &mut folder)?;
+        Run::gather(&self.session, &folder, status, &Observations::default())
+    }
+
+    fn run_once(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
+        self.check_parent()?;
+        if let Some(batch) = batch
+            && let Some(run) = self.run_forked(batch, card)?
+        {
+            return Ok(run);
+        }
+        self.run_cold(batch, card)
+    }
+
+    /// Repeats the cold trial in a fork. The parent imports libraries in one go, so a script that
+    /// patches one before it imports the next could behave differently there.
+    fn check_parent(&mut self) -> Result<(), Error> {
+        match std::mem::replace(&mut self.forking, Forking::Off) {
+            Forking::Unchecked { mut parent, batch, card, peak_bytes } => {
+                if parent.become_ready(&mut self.session)? {
+                    self.forking = Forking::Ready(parent);
+                    let agrees = self.run_forked(batch, &card)?.is_some_and(|run| {
+                        matches!(run.ending, Ending::Fitted)
+                            && run.peaks.peak_requested_bytes.abs_diff(peak_bytes) <= peak_bytes / AGREEMENT
+                    });
+                    if !agrees {
+                        self.forking = Forking::Off;
+                    }
+                }
+            }
+            other => self.forking = other,
+        }
+        Ok(())
+    }
+
+    fn run_forked(&mut self, batch: u64, card: &CardSpec) -> Result<Option<Run>, Error> {
+        let settings = self.probe_settings(true);
+        let Forking::Ready(parent) = &mut self.forking else { return Ok(None) };
+        self.session.card.reset(card)?;
+        let mut folder = self.session.new_run(settings)?;
+        let forked = parent.fork_trial(&mut self.session, batch, &mut folder)?;
+        if !forked.as_ref().is_some_and(|forked| forked.parent_is_reusable) {
+            self.forking = Forking::Off;
+        }
+        let Some(forked) = forked else { return Ok(None) };
+        self.forked_runs += 1;
+        Run::gather(&self.session, &folder, forked.status, &self.session.card.observe()?).map(Some)
+    }
+
+    fn run_cold(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
+        self.session.card.reset(card)?;
+        let mut folder = self.new_folder(true)?;
+        let mut environment = self.session.environment(&folder, true);
+        let mut parent = None;
+        if matches!(self.forking, Forking::Wanted) {
+            environment.set(ROLE_VARIABLE, "scout");
+            parent = Some(WarmParent::start(&mut self.session, &folder)?);
+        }
+        let job = self.session.spawn_captured(batch, &folder, environment)?;
+        let status = self.follow(job, &mut folder)?;
+        let run = Run::gather(&self.session, &folder, status, &self.session.card.observe()?)?;
+        if let (Some(parent), Some(batch), Ending::Fitted) = (parent, batch, &run.ending) {
+            let peak_bytes = run.peaks.peak_requested_bytes;
+            self.forking = Forking::Unchecked { parent, batch, card: card.clone(), peak_bytes };
+        }
+        Ok(run)
+    }
+
+    /// Waits until the job ends, or ends it when the probe has stopped it.
+    fn follow(
+        &mut self,
+        mut job: memfit_sandbox::Job,
+        folder: &mut RunFolder,
+    ) -> Result<Option<ExitStatus>, Error> {
+        loop {
+            let status = job.wait(Some(POLL))?;
+            // Before the status is believed: Ctrl-C reaches the job too, and is no failure of its own.
+            self.session.check_still_wanted()?;
+            folder.read_new_records()?;
+            if folder.was_stopped() {
+                return Ok(None);
+            }
+            if status.is_some() {
+                return Ok(status);
+            }
+        }
+    }
+
+    fn probe_settings(&self, null_gpu: bool) -> Settings {
+        Settings { null_gpu, trial: Some(self.settings), ..Settings::default() }
+    }
+
+    fn new_folder(&mut self, null_gpu: bool) -> Result<RunFolder, Error> {
+        self.session.new_run(self.probe_settings(null_gpu))
+    }
+}

@@ -1,0 +1,95 @@
+//! The launcher's side of a warm parent, from which trials are forked. The probe's `warm.py` is the other.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use memfit_sandbox::Job;
+use serde_json::json;
+
+use crate::Error;
+use crate::records::{Record, RunFolder};
+use crate::session::{POLL, Session};
+use crate::settings::Settings;
+
+pub const ROLE_VARIABLE: &str = "MEMFIT_PROBE_ROLE";
+
+pub struct WarmParent {
+    job: Job,
+    folder: RunFolder,
+    orders: File,
+}
+
+/// How a forked trial ended.
+pub struct Forked {
+    /// `None` if the probe stopped it.
+    pub status: Option<ExitStatus>,
+    /// The parent and its view of the files are as they were before the trial.
+    pub parent_is_reusable: bool,
+}
+
+impl WarmParent {
+    /// Starts a parent that imports whatever the cold trial in `scout` imports.
+    pub fn start(session: &mut Session, scout: &RunFolder) -> Result<Self, Error> {
+        let folder = session.new_run(Settings {
+            null_gpu: true,
+            scout_records: Some(scout.records_path()),
+            placeholders: session.command.placeholders(),
+            ..Settings::default()
+        })?;
+        let orders = File::create(folder.path().join("orders.jsonl"))?;
+        let mut environment = session.environment(&folder, true);
+        environment.set(ROLE_VARIABLE, "parent");
+        let job = session.spawn_captured(None, &folder, environment)?;
+        Ok(Self { job, folder, orders })
+    }
+
+    /// Called once the scout has ended. False if this job cannot be forked.
+    pub fn become_ready(&mut self, session: &mut Session) -> Result<bool, Error> {
+        self.order(&json!({"kind": "scout-ended"}))?;
+        loop {
+            let ended = self.job.wait(Some(POLL))?.is_some();
+            self.folder.read_new_records()?;
+            if ended || self.folder.records.iter().any(|record| matches!(record, Record::Retired)) {
+                return Ok(false);
+            }
+            if self.folder.records.iter().any(|record| matches!(record, Record::Ready)) {
+                return Ok(self.job.mark_files().is_ok());
+            }
+            session.check_still_wanted()?;
+        }
+    }
+
+    /// `None` if the parent died.
+    pub fn fork_trial(
+        &mut self,
+        session: &mut Session,
+        batch: u64,
+        trial: &mut RunFolder,
+    ) -> Result<Option<Forked>, Error> {
+        self.folder.records.clear();
+        self.order(&json!({"kind": "trial", "batch": batch, "folder": trial.path().to_string_lossy()}))?;
+        let mut told_to_stop = false;
+        while self.job.wait(Some(POLL))?.is_none() {
+            self.folder.read_new_records()?;
+            trial.read_new_records()?;
+            if let Some(&Record::Ended { wait_status, reusable }) = self.folder.records.last() {
+                return Ok(Some(Forked {
+                    status: (!trial.was_stopped()).then(|| ExitStatus::from_raw(wait_status)),
+                    parent_is_reusable: reusable && self.job.restore_files().unwrap_or(false),
+                }));
+            }
+            if trial.was_stopped() && !told_to_stop {
+                told_to_stop = true;
+                self.order(&json!({"kind": "stop"}))?;
+            }
+            session.check_still_wanted()?;
+        }
+        Ok(None)
+    }
+
+    fn order(&mut self, order: &serde_json::Value) -> Result<(), Error> {
+        Ok(self.orders.write_all(format!("{order}\n").as_bytes())?)
+    }
+}

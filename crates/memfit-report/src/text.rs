@@ -1,0 +1,82 @@
+//! Pieces that the terminal reports share.
+
+use std::fmt::Write;
+
+use memfit_trace::{Caveat, Coverage};
+
+const WIDTH: usize = 100;
+
+/// Makes text from a job or a file safe for a terminal: escape sequences and other controls go.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    let mut characters = text.chars().peekable();
+    while let Some(character) = characters.next() {
+        match character {
+            '\u{1b}' if characters.next_if_eq(&'[').is_some() => {
+                while characters.next_if(|c| (' '..='?').contains(c)).is_some() {}
+                characters.next_if(|c| ('@'..='~').contains(c));
+            }
+            '\n' | '\t' => shown.push(character),
+            _ if character.is_control() => shown.push('\u{fffd}'),
+            // These reorder the text that follows them.
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => shown.push('\u{fffd}'),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// Lines of `  Label    value`.
+pub fn labelled(rows: &[(&str, String)]) -> String {
+    let width = rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+    rows.iter().fold(String::new(), |mut lines, (label, value)| {
+        let _ = writeln!(lines, "  {label:width$}  {}", printable(value));
+        lines
+    })
+}
+
+/// A list under its heading, after a blank line. Empty if there are none.
+pub fn caveats(caveats: &[Caveat]) -> String {
+    let bullet = textwrap::Options::new(WIDTH)
+        .initial_indent("  - ")
+        .subsequent_indent("    ")
+        .word_splitter(textwrap::WordSplitter::NoHyphenation)
+        .break_words(false);
+    let heading = if caveats.is_empty() { "" } else { "\nWhat this could not see:\n" };
+    caveats.iter().fold(heading.to_owned(), |mut lines, caveat| {
+        let _ = writeln!(lines, "{}", textwrap::fill(&printable(&caveat.message), &bullet));
+        lines
+    })
+}
+
+/// Such as "7 optimizer steps and an evaluation, then stopped".
+pub fn coverage(coverage: Coverage) -> String {
+    let seen = match (coverage.optimizer_steps, coverage.saw_evaluation) {
+        (0, true) => "inference, with no optimizer step".to_owned(),
+        (0, false) => "no optimizer step and no evaluation".to_owned(),
+        (steps, evaluated) => {
+            let evaluation = if evaluated { "and evaluation" } else { "and no evaluation" };
+            format!("{} {evaluation}", counted(steps, "optimizer step"))
+        }
+    };
+    let extent = if coverage.completed { "the whole job" } else { "a shortened run" };
+    format!("{extent}: {seen}")
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn controls_never_reach_the_terminal() {
+        assert_eq!(printable("\x1b[1;31mred\x1b[0m\n\tü"), "red\n\tü");
+        assert_eq!(
+            printable("\x1b]0;title\x07\r\u{9b}\u{202e}"),
+            "\u{fffd}]0;title\u{fffd}\u{fffd}\u{fffd}\u{fffd}"
+        );
+    }
+}
