@@ -1,0 +1,99 @@
+//! This process's state, made on first use and abandoned at `fork`, and the ways to end the process.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::{env, io, ptr};
+
+use memfit_null_card::{CARD_VARIABLE, NullCard};
+
+use crate::driver::{callbacks::Callbacks, context::Contexts, memory::Memory, streams::Streams};
+use crate::libraries::Objects;
+use crate::status::{NOT_INITIALIZED, Result};
+
+/// The code with which `memfit dry-run` reports a failure of its own.
+const EXIT_CODE: i32 = 125;
+
+pub struct Process {
+    pub card: NullCard,
+    /// The card's device for each CUDA ordinal, from `cuInit` on.
+    pub visible: OnceLock<Vec<usize>>,
+    pub contexts: Guarded<Contexts>,
+    pub memory: Guarded<Memory>,
+    pub streams: Guarded<Streams>,
+    pub callbacks: Callbacks,
+    pub objects: Guarded<Objects>,
+    pub guessed: Guarded<Vec<&'static str>>,
+}
+
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
+static MADE_CONTEXT: AtomicBool = AtomicBool::new(false);
+static FORKED_FROM_CONTEXT: AtomicBool = AtomicBool::new(false);
+
+pub fn process() -> &'static Process {
+    if PROCESS.load(SeqCst).is_null() {
+        // A thread that loses the race leaks its copy: closing the card would drop the winner's locks.
+        let _ = PROCESS.compare_exchange(ptr::null_mut(), Box::into_raw(Box::new(start())), SeqCst, SeqCst);
+    }
+    // SAFETY: the pointer comes from a box that is never freed, and only a new child sets it back to null.
+    unsafe { &*PROCESS.load(SeqCst) }
+}
+
+/// The process, unless it is a fork of one with a context. As on a real driver, those cannot use CUDA.
+pub fn unforked() -> Result<&'static Process> {
+    if FORKED_FROM_CONTEXT.load(SeqCst) { Err(NOT_INITIALIZED) } else { Ok(process()) }
+}
+
+pub fn note_context() {
+    MADE_CONTEXT.store(true, SeqCst);
+    process().card.note_use();
+}
+
+fn start() -> Process {
+    extern "C" fn in_child() {
+        FORKED_FROM_CONTEXT.store(MADE_CONTEXT.load(SeqCst), SeqCst);
+        PROCESS.store(ptr::null_mut(), SeqCst);
+    }
+    let Some(folder) = env::var_os(CARD_VARIABLE) else {
+        stop(&format!("the null GPU is loaded, but {CARD_VARIABLE} is not set; pass it on to subprocesses"));
+    };
+    let folder = Path::new(&folder);
+    let card = NullCard::open(folder)
+        .unwrap_or_else(|error| stop(&format!("cannot open the null card in {}: {error}", folder.display())));
+    // SAFETY: the handler only touches atomics, and may be registered more than once.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    Process {
+        card,
+        visible: OnceLock::new(),
+        contexts: Guarded::default(),
+        memory: Guarded::default(),
+        streams: Guarded::default(),
+        callbacks: Callbacks::default(),
+        objects: Guarded::default(),
+        guessed: Guarded::default(),
+    }
+}
+
+/// Ends the process. An error code could be caught and hidden, and the answer would then be wrong.
+pub fn stop(reason: &str) -> ! {
+    let _ = io::stderr().write_all(format!("memfit: {reason}\n").as_bytes());
+    // SAFETY: `_exit` has no preconditions. Exit handlers are skipped because they would call CUDA again.
+    unsafe { libc::_exit(EXIT_CODE) }
+}
+
+pub fn missing(function: &str) -> ! {
+    let _ = process().card.note_missing_function(function);
+    stop(&format!("the job called {function}, which the null GPU does not implement"))
+}
+
+/// A mutex without poisoning: a panic in an export aborts the process anyway.
+#[derive(Default)]
+pub struct Guarded<T>(Mutex<T>);
+
+impl<T> Guarded<T> {
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
