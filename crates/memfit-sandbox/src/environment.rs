@@ -36,9 +36,9 @@ const NETWORK_CLOSED: &[(&str, &str)] = &[
 pub fn add_switches(environment: &mut BTreeMap<OsString, OsString>, policy: Policy, scratch: &Path) {
     let closed = if policy.allow_network { &[] } else { NETWORK_CLOSED };
     environment.extend(ALWAYS.iter().chain(closed).map(|(name, value)| (name.into(), value.into())));
-    // Read by the probe's guards.
-    let network = if policy.allow_network { "open" } else { "closed" };
-    environment.insert("MEMFIT_NETWORK".into(), network.into());
+    if policy.allow_network {
+        block_git_pushes(environment);
+    }
     // MLflow has no off switch, so it logs to a folder that exists only in the job's view.
     let store = format!("file://{}", scratch.join("mlruns").display());
     for name in ["MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"] {
@@ -48,4 +48,18 @@ pub fn add_switches(environment: &mut BTreeMap<OsString, OsString>, policy: Poli
     for name in ["MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"] {
         environment.remove(&OsString::from(name));
     }
+}
+
+/// Hub repositories are Git repositories, so `git push` is an upload too.
+fn block_git_pushes(environment: &mut BTreeMap<OsString, OsString>) {
+    let count = OsString::from("GIT_CONFIG_COUNT");
+    let given = environment.get(&count).and_then(|count| count.to_str()?.parse::<u16>().ok());
+    let mut index = u32::from(given.unwrap_or(0));
+    for prefix in ["https://", "http://", "ssh://", "git@"] {
+        let key = "url.blocked-in-a-dry-run://.pushInsteadOf";
+        environment.insert(format!("GIT_CONFIG_KEY_{index}").into(), key.into());
+        environment.insert(format!("GIT_CONFIG_VALUE_{index}").into(), prefix.into());
+        index += 1;
+    }
+    environment.insert(count, index.to_string().into());
 }

@@ -167,7 +167,10 @@ impl Request<'_> {
     fn change(&mut self, name: Name, follow: Follow) -> io::Result<Verdict> {
         let place = self.find(name, follow)?;
         if place.host.starts_with("/proc") && place.existing()?.is_symlink() {
-            return self.change_behind(&place.host, name.path, None);
+            return Ok(match self.change_behind(&place.host, name.path, None)? {
+                Verdict::Proceed => lead_to(name, &place),
+                redirected => redirected,
+            });
         }
         let target = self.changeable(&place)?;
         Ok(send_to(name, &place, target))

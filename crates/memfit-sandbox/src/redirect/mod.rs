@@ -83,7 +83,7 @@ impl Tracer {
         Ok(Self {
             view: Arc::new(Mutex::new(view)),
             listings: listing::Listings::default(),
-            sockets: sockets::Sockets::new(&plan.private, !plan.allow_network, shares_network),
+            sockets: sockets::Sockets::new(!plan.allow_network, shares_network),
             pending: HashMap::new(),
         })
     }

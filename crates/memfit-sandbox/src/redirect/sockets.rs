@@ -1,16 +1,17 @@
 //! Puts Unix sockets in the job's view, and closes the network where no namespace can.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::io;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::calls::SocketCall;
 use super::files::Request;
+use super::view::{Origin, View};
 use super::{Rewrite, Verdict, errno};
 use crate::sys;
 
@@ -21,20 +22,17 @@ const UNIX_FAMILY: [u8; 2] = (libc::AF_UNIX as u16).to_ne_bytes();
 const NAME_SERVICES: &[&str] = &["/run/nscd", "/run/nslcd", "/run/systemd/userdb", "/var/lib/sss"];
 
 pub struct Sockets {
-    private: PathBuf,
     closed: bool,
     /// Whether the job has no network namespace of its own.
     shares_network: bool,
     /// The inode numbers of the sockets on which the job serves.
     own: HashSet<u64>,
-    /// Short links to folders whose private path is too long for a socket address.
-    shortcuts: HashMap<PathBuf, PathBuf>,
+    shortened: usize,
 }
 
 impl Sockets {
-    pub fn new(private: &Path, closed: bool, shares_network: bool) -> Self {
-        let (own, shortcuts) = Default::default();
-        Self { private: private.to_owned(), closed, shares_network, own, shortcuts }
+    pub fn new(closed: bool, shares_network: bool) -> Self {
+        Self { closed, shares_network, own: HashSet::new(), shortened: 0 }
     }
 
     pub fn judge(&mut self, request: &mut Request, call: SocketCall) -> io::Result<Verdict> {
@@ -94,7 +92,8 @@ impl Sockets {
         if binds && place.metadata.is_some() {
             return Err(errno(libc::EADDRINUSE));
         } else if binds && !view.is_direct(&place.seen) {
-            host = view.make_room(&place)?;
+            let private = view.make_room(&place)?;
+            host = self.shorten(view, private)?;
         } else if !view.is_shared(&host) && !host.starts_with(&view.upper) {
             place.existing()?;
             // A server outside the job, such as a container engine, would act on the real files.
@@ -105,7 +104,7 @@ impl Sockets {
         if host == place.seen && !place.diverted {
             return Ok(Verdict::Proceed);
         }
-        let address = [&UNIX_FAMILY, self.shorten(host)?.as_os_str().as_bytes(), b"\0"].concat();
+        let address = [&UNIX_FAMILY, host.as_os_str().as_bytes(), b"\0"].concat();
         Ok(Verdict::Rewrite(Rewrite {
             values: vec![(position + 1, address.len() as u64)],
             buffers: vec![(position, address)],
@@ -113,17 +112,16 @@ impl Sockets {
         }))
     }
 
-    fn shorten(&mut self, path: PathBuf) -> io::Result<PathBuf> {
-        let too_long = path.as_os_str().len() > LONGEST_SOCKET_PATH;
-        let (true, Some(folder), Some(name)) = (too_long, path.parent(), path.file_name()) else {
-            return Ok(path);
-        };
-        if !self.shortcuts.contains_key(folder) {
-            let link = self.private.join(self.shortcuts.len().to_string());
-            symlink(folder, &link)?;
-            self.shortcuts.insert(folder.to_owned(), link);
+    /// Puts a link at a private path that is too long for an address, to a short one to bind.
+    fn shorten(&mut self, view: &mut View, private: PathBuf) -> io::Result<PathBuf> {
+        if private.as_os_str().len() <= LONGEST_SOCKET_PATH {
+            return Ok(private);
         }
-        Ok(self.shortcuts[folder].join(name))
+        self.shortened += 1;
+        let short = PathBuf::from(format!("/.socket-{}", self.shortened));
+        view.node_mut(&short).origin = Some(Origin::Private);
+        symlink(&short, private)?;
+        Ok(view.private(&short))
     }
 
     /// Whether a server outside the job, and none inside it, has this port.
