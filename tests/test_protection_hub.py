@@ -1,0 +1,111 @@
+"""Downloads, uploads and experiment loggers in a dry run, against a mock Hub on loopback."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+COMMIT = "c" * 40
+DOWNLOAD = """
+    from huggingface_hub import hf_hub_download
+    path = hf_hub_download("org/model", "config.json")
+    print(open(path).read())
+"""
+
+
+class MockHub(BaseHTTPRequestHandler):
+    def answer(self):
+        self.server.methods.add(self.command)
+        self.send_response(200)
+        self.send_header("Content-Length", "7")
+        self.send_header("ETag", '"abc"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(b"genuine")
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(memfit, tmp_path, monkeypatch):
+    """The mock server, with `run` to start a dry run that uses it."""
+    for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
+        server.methods = set()
+        environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_TOKEN": "mock",
+            "TORCH_HOME": str(tmp_path / "torch"),
+            "WANDB_MODE": "online",
+            "no_proxy": "127.0.0.1",
+        }
+        server.run = lambda source, *flags: memfit(
+            "dry-run", "--gpu", "t4", *flags, "--", *memfit.script(source), env=environment
+        )
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_download_needs_the_network_once_and_junk_never_replaces_it(hub):
+    closed = hub.run(DOWNLOAD)
+    assert closed.returncode == 1
+    assert not hub.methods
+
+    assert hub.run(DOWNLOAD, "--allow-network").stdout == "genuine\n"
+    assert hub.run(DOWNLOAD + "    open(path, 'w').write('junk')", "--allow-network").returncode == 0
+
+    hub.methods.clear()
+    cached = hub.run(DOWNLOAD)
+    assert cached.stdout == "genuine\n", cached.stderr
+    assert not hub.methods
+
+
+def test_only_new_finished_files_reach_the_torch_cache(hub, tmp_path):
+    cache = tmp_path / "torch" / "hub" / "checkpoints"
+    cache.mkdir(parents=True)
+    for name in ("replaced.pth", "deleted.pth"):
+        (cache / name).write_text("real")
+    script = """
+        import os, urllib.request
+        os.chdir(os.environ["TORCH_HOME"] + "/hub/checkpoints")
+        for name in ("new.pth", "replaced.pth", "cut.pth.partial", "../../outside"):
+            urllib.request.urlretrieve(os.environ["HF_ENDPOINT"], name)
+        os.remove("deleted.pth")
+    """
+    assert hub.run(script, "--allow-network").returncode == 0
+    kept = {path.name: path.read_text() for path in (tmp_path / "torch").rglob("*") if path.is_file()}
+    assert kept == {"new.pth": "genuine", "replaced.pth": "real", "deleted.pth": "real"}
+
+
+def test_uploads_stay_blocked_and_loggers_off_with_the_network_open(hub):
+    script = """
+        import os, subprocess
+        import huggingface_hub as hub
+
+        assert os.environ["WANDB_MODE"] == "disabled"
+        assert os.environ["MLFLOW_TRACKING_URI"].startswith("file:")
+        assert hub.create_repo("org/model", exist_ok=True).repo_id == "org/model"
+        assert hub.upload_file(path_or_fileobj=b"junk", path_in_repo="w", repo_id="org/model").commit_url
+        hub.HfApi().upload_folder(folder_path=".", repo_id="org/model", run_as_future=True).result()
+        commit = os.environ["HF_ENDPOINT"] + "/api/models/org/model/commit/main"
+        for change in (lambda: hub.delete_repo("org/model"), lambda: hub.utils.get_session().post(commit)):
+            try:
+                change()
+            except RuntimeError as error:
+                print(error)
+        push = f"git init -q repo && git -C repo push {os.environ['HF_ENDPOINT']}/org/model :main"
+        assert subprocess.run(push, shell=True).returncode != 0
+    """
+    result = hub.run(script, "--allow-network")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("blocked in a dry run") == 2
+    assert "skipped" in result.stderr
+    assert not hub.methods
