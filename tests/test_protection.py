@@ -162,6 +162,7 @@ def test_the_job_reaches_itself_and_other_servers_only_when_allowed(system):
         skip_if_refused(system, closed)
         assert closed.stdout == "rendezvous works\n", closed.stderr
         assert "ConnectionRefusedError" in closed.stderr
+        assert "--allow-network" in closed.stderr
         assert not select.select([server], [], [], 0)[0]
 
         connect = f"import socket; socket.create_connection({server.getsockname()})"

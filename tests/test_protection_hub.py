@@ -57,6 +57,7 @@ def hub(memfit, tmp_path, monkeypatch):
 def test_a_download_needs_the_network_once_and_junk_never_replaces_it(hub):
     closed = hub.run(DOWNLOAD)
     assert closed.returncode == 1
+    assert "--allow-network" in closed.stderr
     assert not hub.methods
 
     assert hub.run(DOWNLOAD, "--allow-network").stdout == "genuine\n"

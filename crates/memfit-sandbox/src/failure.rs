@@ -3,6 +3,8 @@
 use crate::Policy;
 use crate::protocol::{Files, Mechanism, Namespaces};
 
+pub const NETWORK_CLOSED: &str = "the network is closed in a dry run; --allow-network opens it";
+
 /// What C, Python, curl, Ultralytics and the Hugging Face libraries say when offline, in lower case.
 const OFFLINE: &[&str] = &[
     "network is unreachable",
@@ -34,7 +36,7 @@ pub fn explain(output: &str, policy: Policy, mechanism: Mechanism) -> Option<Str
         (Files::Real, _) => return None,
     };
     let explanation = if !policy.allow_network && mentions(OFFLINE) {
-        "the network is closed in a dry run; --allow-network opens it"
+        NETWORK_CLOSED
     } else if mentions(&["no space left on device", "disk quota exceeded"]) {
         "a dry run keeps the job's writes in a temporary folder, which may be full; \
          set TMPDIR to a folder with more room"

@@ -80,6 +80,10 @@ impl Sandbox {
             return Err(Error::CommandNotFound("(none given)".to_owned()));
         }
         environment::add_switches(&mut spec.environment, self.policy, self.scratch.root());
+        if matches!(spec.streams, Streams::Inherit) && !self.policy.allow_network {
+            // Nobody reads this job's output for `explain_failure`, so the probe's guards say it.
+            spec.environment.insert("MEMFIT_OFFLINE_HINT".into(), failure::NETWORK_CLOSED.into());
+        }
         self.start(spec)
     }
 
@@ -121,8 +125,9 @@ fn candidates(landlock_version: i64) -> Vec<Mechanism> {
     // Landlock's first version forbids renames between folders, which only redirection works around.
     let overlay =
         |namespaces| Mechanism { files: Files::Overlay, namespaces, landlock: landlock_version > 1 };
-    // In a user namespace, root would lose its rights over other users' files.
-    let network = if rustix::process::geteuid().is_root() {
+    // In a user namespace, a privileged process would lose its rights over other users' files.
+    let privileged = rustix::thread::capabilities(None).is_ok_and(|held| !held.effective.is_empty());
+    let network = if privileged {
         [Namespaces::Privileged, Namespaces::None]
     } else {
         [Namespaces::User, Namespaces::None]

@@ -6,7 +6,9 @@ arguments that win over one.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import errno
 import functools
 import os
 import sys
@@ -28,6 +30,8 @@ _HUB_COMMITS = (
 )
 _HUB_STEPS = ("create_branch", "create_tag", "preupload_lfs_files", "upload_large_folder")
 _HUB_HOSTS = ("huggingface.co", "hf.co")
+_OFFLINE_ERRORS = ("gaierror", "ConnectionError", "LocalEntryNotFoundError", "OfflineModeIsEnabled")
+_OFFLINE_CODES = (errno.ENETUNREACH, errno.ECONNREFUSED)
 
 
 class UploadBlockedError(RuntimeError):
@@ -42,6 +46,20 @@ def install() -> None:
     when_imported("wandb", _disable_wandb)
     when_imported("neptune", lambda module: _force(module, "init_run", mode="offline"))
     when_imported("mlflow.tracking._tracking_service.utils", _keep_mlflow_local)
+    if "MEMFIT_OFFLINE_HINT" in os.environ:
+        atexit.register(_explain_failed_download, os.environ["MEMFIT_OFFLINE_HINT"])
+
+
+def _explain_failed_download(hint: str) -> None:
+    """Follows the traceback of a job that died for want of the network, when no launcher reads it."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if type(error).__name__ in _OFFLINE_ERRORS or getattr(error, "errno", None) in _OFFLINE_CODES:
+            print(f"memfit: {hint}", file=sys.stderr)
+            return
+        error = error.__cause__ or error.__context__
 
 
 @functools.cache

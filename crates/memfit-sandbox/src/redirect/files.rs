@@ -188,6 +188,10 @@ impl Request<'_> {
         }
         let seen = self.view.seen(&open);
         let place = self.view.resolve(self.tracee, libc::AT_FDCWD, seen.as_os_str(), false)?;
+        if place.existing()?.is_symlink() {
+            // Given a path, the call would follow the link out of the view.
+            return Err(errno(libc::EOPNOTSUPP));
+        }
         let rewrite = Rewrite::path(position, self.changeable(&place)?);
         Ok(Verdict::Rewrite(Rewrite { number: call, ..rewrite }))
     }
