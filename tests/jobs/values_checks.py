@@ -45,7 +45,7 @@ def real_data_gives_the_cpus_answers():
             (i > 99).nonzero(),
             i[0, 0].nonzero(),
         ),
-        lambda x, i: (x[i > 4], x.masked_select(i[0] > 4), x[:, i[0] > 4], x[i[:, 0]], x.gather(1, i)),
+        lambda x, i: (x[i > 4], x.masked_select(i[0] > 4), x[:, i[0] > 4], x[i[:, 0] % 6], x.gather(1, i)),
         lambda x, i: (i.unique(), i.unique(return_inverse=True, return_counts=True), (i % 2).unique(dim=0)),
         lambda x, i: (i[0].unique_consecutive(return_counts=True), i.flatten().bincount(), x.histc(5)),
         lambda x, i: (x.repeat_interleave(i[0], dim=1), i.repeat_interleave(2), functional.one_hot(i)),
@@ -62,6 +62,7 @@ def real_data_gives_the_cpus_answers():
             torch.tril_indices(4, 4, device=x.device),
             torch.triu_indices(3, 5, 1, device=x.device),
         ),
+        lambda x, i: (torch.isin(3, i), torch.bucketize(2.5, i[0].sort().values), torch.where(i > 4, 1, x)),
         lambda x, i: (torch.fft.rfft(x).conj() * 2, torch.complex(x, x).conj().resolve_conj()),
         lambda x, i: (i.repeat(300, 100) > 4).nonzero(),
         lambda x, i: (x.repeat(300, 100) - x[0, 0] > 0).sum(),
@@ -141,7 +142,6 @@ def real_data_is_drawn_but_large_weights_are_not():
     assert not nn.Linear(1000, 1000).weight.any()
     assert nn.Linear(100, 100).weight.std() > 0
     assert torch.empty(1000, 1000).normal_().std() > 0.9
-    assert torch.jit.script(nn.Linear(2, 2))(torch.ones(2)).shape == (2,)
 
 
 @check

@@ -19,7 +19,7 @@ _CPU_REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)
 def run(call: Call) -> Any:
     operator = call.operator
     trust = max(map(memory.trust, call.reads), default=REAL)
-    cheap = _are_cheap(call, call.reads, trust)
+    cheap = not operator.needs_global_generator and _are_cheap(call, call.reads, trust)
     # The host code may call other operators on its target, so the old values are set aside first.
     targets = _copies(call.updates) if cheap and call.updates else {}
     generator = _generator(call) if operator.is_random else None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import re
 from typing import Any
 
@@ -119,16 +121,18 @@ def choose(call: Call, outputs: list[Tensor]) -> bool:
         width = scores.numel() if dim is None else scores.shape[dim]
         rows = scores.numel() // width
         count = indices.numel() // rows
-        starts = torch.arange(rows).unsqueeze(1) * count + int(width * _FIRST_CHOICE)
+        turns, first = torch.arange(rows).unsqueeze(1) * count, int(width * _FIRST_CHOICE)
         if is_small:
             table = table.movedim(dim or 0, -1).reshape(rows, width)
-            order = (starts + torch.arange(width)) % width
+            # In long strides, or a masked stretch would hand the choice to the index at its edge.
+            stride = next(step for step in itertools.count(width // 7 + 1) if math.gcd(step, width) == 1)
+            order = (first + (turns + torch.arange(width)) * stride) % width
             ranks = table.gather(1, order).argsort(dim=1, descending=_wants_largest(call), stable=True)
             chosen = order.gather(1, ranks[:, torch.arange(count) % width])
             if len(outputs) == 2:
                 _store_rows(outputs[0], table.gather(1, chosen), dim, scores)
         else:
-            chosen = (starts + torch.arange(count)).remainder_(width)
+            chosen = (first + turns + torch.arange(count)).remainder_(width)
             if len(outputs) == 2:
                 memory.zero(outputs[0])
         _store_rows(indices, chosen, dim, scores)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_CUDA = _C.DispatchKeySet(_C.DispatchKey.CUDA)
+_PROBE = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _NUMBERS = tuple(_WIDEST)
 
@@ -20,6 +22,8 @@ _COSTLY = re.compile(
 )
 # In-place operators that do not read their target.
 _OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+# These put their number on the device, as a special tensor that PyTorch cannot hand to Python.
+_DEVICE_NUMBERS = re.compile(r"aten::(pow|isin|searchsorted|bucketize)\.Scalar")
 
 _READ, _UPDATE, _OVERWRITE = range(3)
 
@@ -37,8 +41,11 @@ class Operator:
         schema = self._handle.schema()
         self.parameters = {p.name: (place, p.default_value) for place, p in enumerate(schema.arguments)}
         self.is_costly = bool(_COSTLY.search(self.name))
+        self.has_device_number = bool(_DEVICE_NUMBERS.match(full_name))
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_random = "generator" in self.parameters
+        # Dropout's CPU kernel would draw from the job's own generator.
+        self.needs_global_generator = torch.Tag.nondeterministic_seeded in tags and not self.is_random
         self.fresh_results = [place for place, r in enumerate(schema.returns) if r.alias_info is None]
         self.returns_tuple = len(schema.returns) > 1
         self.tensor_parameters = [
@@ -103,7 +110,12 @@ class Call:
 
     def launch(self) -> Any:
         """Runs the CUDA host code, which allocates what it would on a real card."""
-        return self.operator.launch(self.keys, self.args, self.kwargs)
+        if not self.operator.has_device_number:
+            return self.operator.launch(self.keys, self.args, self.kwargs)
+        # The operators that this one calls bypass the probe, and so must be told their backend.
+        included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        with _C._ForceDispatchKeyGuard(included | _CUDA, excluded | _PROBE):
+            return self.operator.launch(self.keys, self.args, self.kwargs)
 
     def fresh(self, result: Any) -> list[Any]:
         """The results that are not arguments, with a list's items spread out."""
