@@ -154,6 +154,27 @@ def test_writes_work_exactly_where_the_user_may_write(system):
     assert not any(Path(folder, name).exists() for folder in folders)
 
 
+@on_systems("", "unprivileged", LAST_RESORT)
+def test_mounts_inside_the_working_folder_are_private_too(system):
+    # The mounts live in a namespace of the test's own.
+    unshare = ["/usr/bin/unshare", "--mount"]
+    if system.drops_root or not IS_ROOT:
+        unshare.append("--map-root-user")
+    if system.run(system.command(*unshare, "true")).returncode != 0:
+        pytest.skip("this machine allows no mount namespace")
+    script = """
+        mkdir 'a disk'; mount -t tmpfs none 'a disk'
+        for file in beside mounted source 'a disk/file'; do echo real > "$file"; done
+        mount --bind source mounted
+        "$0" dry-run --gpu t4 -- sh -ec 'echo junk | tee beside mounted a*/file; cat beside mounted a*/file'
+        cat beside mounted a*/file
+    """
+    result = system.run(system.command(*unshare, "sh", "-ec", script, system.memfit))
+    skip_if_refused(system, result)
+    assert result.stdout.split() == ["junk"] * 4 + ["real"] * 3, result.stderr
+    assert (system.base / "beside").read_text() == (system.base / "source").read_text() == "real\n"
+
+
 @on_systems(*COMPLETE, LAST_RESORT)
 def test_the_job_reaches_itself_and_other_servers_only_when_allowed(system):
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -72,7 +72,7 @@ impl Shell {
         let fifo = scratch.shared().join(fs::read_dir(scratch.shared()).unwrap().count().to_string());
         rustix::fs::mkfifoat(CWD, &fifo, Mode::RWXU).unwrap();
         let (ours, theirs) = UnixStream::pair().unwrap();
-        ours.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        ours.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
         let spec = spec(&["sh", fifo.to_str().unwrap()], OwnedFd::from(theirs).into());
         let job = sandbox.spawn(spec).unwrap();
         let input = File::options().read(true).write(true).open(fifo).unwrap();
