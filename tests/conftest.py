@@ -67,3 +67,12 @@ def shared():
     if "MEMFIT_SHARED" not in os.environ:
         pytest.skip("MEMFIT_SHARED is not set")
     return Path(os.environ["MEMFIT_SHARED"])
+
+
+def exact_card(memory):
+    """Flags for a card whose budget is all of `memory`."""
+    return ["--gpu", "rtx-4090", "--memory", memory, "--fraction", "1", "--overhead", "0"]
+
+
+def caveat_codes(answer):
+    return {caveat["code"] for caveat in answer["caveats"]}

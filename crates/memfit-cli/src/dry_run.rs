@@ -23,11 +23,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
-    if arguments.job.command()?.placeholders() > 0 {
-        let message =
-            format!("dry-run runs one size; put a number for {PLACEHOLDER}, or search with `memfit fit`");
-        return Err(Failure::bad_input("usage", message));
-    }
+    let has_placeholder = arguments.job.command()?.placeholders() > 0;
     let card = arguments.card.choose()?;
     let budget = card.budget(1.0)?;
     let session = arguments.job.session(&card.null_card(budget))?;
@@ -47,6 +43,11 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
         }
     } else if status.success() {
         note("the job never used CUDA");
+    }
+    if has_placeholder && !status.success() {
+        note(&format!(
+            "dry-run leaves {PLACEHOLDER} as it is; put a number there, or search with `memfit fit`"
+        ));
     }
     Ok(status.signal().map_or(Exit::JobsCode(status.code().unwrap_or(1) as u8), Exit::Signal))
 }

@@ -1,0 +1,63 @@
+"""A short trial sees a job's whole cycle, and says what it missed. Most of these jobs never end."""
+
+import sys
+
+from conftest import JOBS, MIB, caveat_codes, exact_card
+
+
+def fit(memfit, loop, *arguments, flags=()):
+    job = [sys.executable, JOBS / "loops.py", loop, *arguments]
+    return memfit.json("fit", *exact_card("1GiB"), "--timeout", "5m", *flags, "--", *job)
+
+
+def test_it_sees_steps_evaluation_and_the_next_epoch(memfit):
+    answer = fit(memfit, "epochs")
+    assert answer["coverage"] == {"optimizer_steps": 7, "saw_evaluation": True, "completed": False}
+    assert not caveat_codes(answer) & {"no-evaluation", "shapes-varied", "memory-grows"}
+
+
+def test_accumulation_still_gives_several_steps(memfit):
+    answer = fit(memfit, "epochs", "--accumulate", "32")
+    assert answer["coverage"] == {"optimizer_steps": 5, "saw_evaluation": True, "completed": False}
+
+
+def test_evaluation_can_set_the_answer(memfit):
+    answer = fit(memfit, "epochs", "--eval-batch-factor", "10", "--batch-size", "{batch}")
+    assert 15 <= answer["batch_size"] <= 25
+    assert answer["trials"][-1]["failed_in"] == "evaluation"
+
+
+def test_a_late_evaluation_is_waited_for_unless_steps_are_given(memfit):
+    answer = fit(memfit, "evaluates_every_20_steps")
+    assert answer["coverage"]["optimizer_steps"] == 22 and answer["peak_allocated_bytes"] > 320 * MIB
+    answer = fit(memfit, "evaluates_every_20_steps", flags=["--steps", "3"])
+    assert answer["coverage"] == {"optimizer_steps": 3, "saw_evaluation": False, "completed": False}
+    (message,) = [caveat["message"] for caveat in answer["caveats"] if caveat["code"] == "no-evaluation"]
+    assert "--steps all" in message
+
+
+def test_a_script_that_needs_whole_passes_gets_them(memfit):
+    answer = fit(memfit, "scores_every_sample")
+    assert answer["coverage"]["saw_evaluation"] and "loaders-not-cut" in caveat_codes(answer)
+
+
+def test_the_data_set_ends_the_search(memfit):
+    answer = fit(memfit, "epochs", "--samples", "30", "--batch-size", "{batch}")
+    assert (answer["batch_size"], answer["limited_by"]) == (30, "data")
+
+
+def test_varying_shapes_are_a_caveat(memfit):
+    assert "shapes-varied" in caveat_codes(fit(memfit, "varying_lengths", flags=["--steps", "4"]))
+
+
+def test_inference_is_cut_short_and_growth_is_a_caveat(memfit):
+    answer = fit(memfit, "keeps_outputs")
+    assert answer["coverage"] == {"optimizer_steps": 0, "saw_evaluation": True, "completed": False}
+    assert "memory-grows" in caveat_codes(answer)
+    answer = fit(memfit, "keeps_outputs", "--samples", "800", flags=["--steps", "all"])
+    assert answer["coverage"]["completed"] and answer["peak_allocated_bytes"] > 200 * MIB
+
+
+def test_an_endless_inference_loop_is_stopped(memfit):
+    answer = fit(memfit, "serves", "--batch-size", "{batch}")
+    assert 240 <= answer["batch_size"] <= 255 and "stopped-early" in caveat_codes(answer)
