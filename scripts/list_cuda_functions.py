@@ -68,7 +68,7 @@ def symbols(library: Path, which: str) -> Iterator[str]:
     listing = subprocess.run(["nm", "-D", which, library], capture_output=True, text=True, check=True)
     for line in listing.stdout.splitlines():
         kind, name = line.split()[-2:]
-        if kind in "TU":
+        if kind in "TUW":
             yield name.partition("@")[0]
 
 

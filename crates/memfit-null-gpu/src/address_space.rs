@@ -4,7 +4,7 @@
 //! that their order does not depend on what else the process maps. PyTorch breaks ties between free blocks
 //! by address, which makes that order part of the answer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::{io, ptr};
 
@@ -16,12 +16,26 @@ use crate::status::{OUT_OF_MEMORY, Result};
 pub const GRANULE: usize = 2 << 20;
 const LARGEST_SPACE: usize = 16 << 40;
 
+/// The driver takes addresses from the kernel in blocks that are multiples of this.
+const BLOCK: usize = 32 << 20;
+
+/// Places ranges as the Linux driver is seen to in snapshots from real cards: at the lowest room in a block
+/// that it already has, or else at the start of a new block below the others.
 #[derive(Default)]
 pub struct AddressSpace {
     whole: Range<usize>,
     /// Addresses below this one have never been handed out, and cannot be accessed.
     lowest_used: usize,
-    holes: Holes,
+    between_blocks: Holes,
+    /// By start.
+    blocks: BTreeMap<usize, Block>,
+    /// The starts of the blocks that are not full.
+    with_room: BTreeSet<usize>,
+}
+
+struct Block {
+    bytes: usize,
+    room: Holes,
 }
 
 impl AddressSpace {
@@ -29,14 +43,43 @@ impl AddressSpace {
         self.whole.contains(&address)
     }
 
-    /// Addresses that read as zeros. They fall from one call to the next, as the real driver's mostly do.
+    /// Addresses that read as zeros.
     pub fn take(&mut self, bytes: usize, alignment: usize) -> Result<usize> {
+        let fits = |block: &&usize| self.blocks[block].room.lowest_fit(bytes, alignment).is_some();
+        let block = match self.with_room.iter().find(fits) {
+            Some(&block) => block,
+            None => self.add_block(bytes.checked_next_multiple_of(BLOCK).ok_or(OUT_OF_MEMORY)?, alignment)?,
+        };
+        let room = &mut self.blocks.get_mut(&block).ok_or(OUT_OF_MEMORY)?.room;
+        let start = room.lowest_fit(bytes, alignment).ok_or(OUT_OF_MEMORY)?;
+        room.remove(start..start + bytes);
+        if room.0.is_empty() {
+            self.with_room.remove(&block);
+        }
+        Ok(start)
+    }
+
+    pub fn give_back(&mut self, start: usize, bytes: usize) {
+        let Some((&low, block)) = self.blocks.range_mut(..=start).next_back() else { return };
+        // SAFETY: the range came from `take`, and its owner has given it up.
+        unsafe { contents::zero(start, bytes) };
+        block.room.add(start..start + bytes);
+        if block.room.lowest_fit(block.bytes, 1).is_some() {
+            self.between_blocks.add(low..low + block.bytes);
+            self.blocks.remove(&low);
+            self.with_room.remove(&low);
+        } else {
+            self.with_room.insert(low);
+        }
+    }
+
+    fn add_block(&mut self, bytes: usize, alignment: usize) -> Result<usize> {
         if self.whole.is_empty() {
             self.whole = reserve();
             self.lowest_used = self.whole.end;
-            self.holes.add(self.whole.clone());
+            self.between_blocks.add(self.whole.clone());
         }
-        let Some(start) = self.holes.take_highest(bytes, alignment) else {
+        let Some(start) = self.between_blocks.highest_fit(bytes, alignment.max(BLOCK)) else {
             // Running out of a space that the host cut short must not pass for the card being full.
             if self.whole.len() < LARGEST_SPACE / 2 {
                 refused_by_host(&io::ErrorKind::OutOfMemory.into());
@@ -44,7 +87,7 @@ impl AddressSpace {
             return Err(OUT_OF_MEMORY);
         };
         if start < self.lowest_used {
-            let opened = start - start % GRANULE..self.lowest_used;
+            let opened = start..self.lowest_used;
             let access = libc::PROT_READ | libc::PROT_WRITE;
             // SAFETY: the range is an unused part of our own mapping.
             if unsafe { libc::mprotect(opened.start as *mut _, opened.len(), access) } != 0 {
@@ -52,13 +95,10 @@ impl AddressSpace {
             }
             self.lowest_used = opened.start;
         }
+        self.between_blocks.remove(start..start + bytes);
+        self.blocks.insert(start, Block { bytes, room: Holes([(start, start + bytes)].into()) });
+        self.with_room.insert(start);
         Ok(start)
-    }
-
-    pub fn give_back(&mut self, start: usize, bytes: usize) {
-        // SAFETY: the range came from `take`, and its owner has given it up.
-        unsafe { contents::zero(start, bytes) };
-        self.holes.add(start..start + bytes);
     }
 }
 
@@ -68,7 +108,7 @@ fn reserve() -> Range<usize> {
     unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
     // Under `ulimit -v`, there are two spaces to fit beside the job itself.
     let mut bytes = LARGEST_SPACE.min(limit.rlim_cur as usize / 3);
-    while bytes > 2 * GRANULE {
+    while bytes > 2 * BLOCK {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: a new mapping, at an address of the kernel's choice.
         let start = unsafe { libc::mmap(ptr::null_mut(), bytes, libc::PROT_NONE, flags, -1, 0) };
@@ -80,7 +120,7 @@ fn reserve() -> Range<usize> {
             }
             // The top is where placement starts, so its alignment must be the same in every run.
             let end = start as usize + bytes;
-            return (start as usize).next_multiple_of(GRANULE)..end - end % GRANULE;
+            return (start as usize).next_multiple_of(BLOCK)..end - end % BLOCK;
         }
         bytes /= 2;
     }
@@ -107,15 +147,25 @@ impl Holes {
         self.0.insert(start, end);
     }
 
-    fn take_highest(&mut self, bytes: usize, alignment: usize) -> Option<usize> {
-        let (hole, start) = self.0.iter().rev().find_map(|(&low, &high)| {
-            let start = high.checked_sub(bytes)? / alignment * alignment;
-            (start >= low).then_some((low..high, start))
-        })?;
-        self.0.remove(&hole.start);
-        let rests = [(hole.start, start), (start + bytes, hole.end)];
-        self.0.extend(rests.into_iter().filter(|(low, high)| low < high));
-        Some(start)
+    /// The range must lie inside one hole.
+    fn remove(&mut self, range: Range<usize>) {
+        if let Some((&low, &high)) = self.0.range(..=range.start).next_back() {
+            self.0.remove(&low);
+            self.0
+                .extend([(low, range.start), (range.end, high)].into_iter().filter(|(low, high)| low < high));
+        }
+    }
+
+    fn lowest_fit(&self, bytes: usize, alignment: usize) -> Option<usize> {
+        self.0.iter().find_map(|(low, &high)| {
+            low.checked_next_multiple_of(alignment).filter(|start| start.saturating_add(bytes) <= high)
+        })
+    }
+
+    fn highest_fit(&self, bytes: usize, alignment: usize) -> Option<usize> {
+        self.0.iter().rev().find_map(|(&low, high)| {
+            Some(high.checked_sub(bytes)? / alignment * alignment).filter(|&start| start >= low)
+        })
     }
 }
 
@@ -123,17 +173,32 @@ impl Holes {
 mod tests {
     use super::*;
 
+    const MIB: usize = 1 << 20;
+
     #[test]
-    fn addresses_fall_and_holes_merge() {
-        let mut holes = Holes::default();
-        holes.add(100..200);
-        assert_eq!(holes.take_highest(10, 1), Some(190));
-        assert_eq!(holes.take_highest(10, 16), Some(176));
-        assert_eq!(holes.take_highest(4, 1), Some(186));
-        assert_eq!(holes.take_highest(77, 1), None);
-        for range in [190..200, 176..186, 186..190] {
-            holes.add(range);
+    fn blocks_fall_and_their_room_fills_from_the_lowest() {
+        let mut space = AddressSpace::default();
+        let mut take = |mib: usize| space.take(mib * MIB, GRANULE).unwrap();
+        let first = take(58);
+        let second = take(60);
+        assert_eq!(second, first - 64 * MIB);
+        assert_eq!([take(2), take(2), take(2)], [second + 60 * MIB, second + 62 * MIB, first + 58 * MIB]);
+        assert_eq!(take(20), second - 32 * MIB);
+    }
+
+    #[test]
+    fn empty_blocks_merge_and_come_back_as_zeros() {
+        let mut space = AddressSpace::default();
+        let starts = [40, 2, 64].map(|mib| (space.take(mib * MIB, GRANULE).unwrap(), mib * MIB));
+        let written = (starts[1].0 + 5) as *mut u8;
+        // SAFETY: the byte lies in a range that was just taken.
+        unsafe { written.write(1) };
+        for (start, bytes) in starts {
+            space.give_back(start, bytes);
         }
-        assert_eq!(holes.take_highest(100, 1), Some(100));
+        assert_eq!(space.take(128 * MIB, GRANULE), Ok(starts[2].0));
+        // SAFETY: the new range covers the old ones.
+        assert_eq!(unsafe { written.read() }, 0);
+        assert_eq!(space.take(usize::MAX / 4, GRANULE), Err(OUT_OF_MEMORY));
     }
 }

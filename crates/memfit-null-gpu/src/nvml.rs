@@ -158,7 +158,7 @@ extern "C" fn nvmlDeviceGetMemoryInfo(handle: Handle, info: Out<[u64; 3]>) -> St
 /// The card's total is the one that CUDA reports, so the driver's own reserve is 0.
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: Handle, info: Out<[u64; 5]>) -> Status {
-    const VERSION: u32 = 2 << 24 | 40;
+    const VERSION: u32 = (2 << 24) + 40;
     if info.input().cast::<u32>().get().or(Err(INVALID_ARGUMENT))? != VERSION {
         return Err(VERSION_MISMATCH);
     }

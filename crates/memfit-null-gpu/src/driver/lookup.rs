@@ -5,6 +5,7 @@ use std::ffi::c_char;
 use std::sync::LazyLock;
 
 use crate::abi::{In, Out};
+use crate::process::process;
 use crate::status::{NOT_FOUND, NOT_SUPPORTED, Status, wording};
 use crate::{guesses, loader};
 
@@ -61,6 +62,7 @@ extern "C" fn refuse_export_table(table: Out<usize>, id: In<[u8; 4]>, caller: us
     table.set(0)?;
     if id.get()? == RUNTIME_TABLE {
         let library = loader::library_at(caller).unwrap_or_else(|| c"A library".into());
+        process().card.note_use();
         guesses::OWN_RUNTIME.note_about(&library.to_string_lossy());
     }
     Err(NOT_SUPPORTED)

@@ -62,7 +62,7 @@ pub struct Memory {
     /// By start. They never overlap.
     pub regions: BTreeMap<usize, Region>,
     pub(super) pools: Pools,
-    pub(super) virtual_memory: VirtualMemory,
+    pub(super) virtual_ranges: VirtualMemory,
 }
 
 /// The memory of a process whose driver has started.
@@ -253,4 +253,42 @@ pub extern "C" fn cuIpcOpenMemHandle_v2(address: Out<usize>, handle: SharingHand
 #[unsafe(no_mangle)]
 extern "C" fn cuIpcCloseMemHandle(address: usize) -> Status {
     memory()?.free(address, |kind| kind == Kind::Imported)
+}
+
+#[cfg(test)]
+mod tests {
+    use memfit_null_card::{CARD_VARIABLE, CardSpec, NullCard};
+
+    use super::*;
+    use crate::driver::context::{cuCtxSetCurrent, primary};
+
+    #[test]
+    fn memory_is_charged_to_the_device_behind_the_ordinal() {
+        let folder = tempfile::tempdir().unwrap();
+        let spec = CardSpec {
+            name: "Test card".into(),
+            capability: (9, 0),
+            multiprocessors: 132,
+            total_bytes: 3 * GRANULE as u64,
+            held_bytes: 0,
+            workspace_bytes: 0,
+            devices: 3,
+            overcommit: false,
+        };
+        let card = NullCard::create(folder.path(), &spec).unwrap();
+        // SAFETY: other tests read the environment only through `std`, which locks it.
+        unsafe { std::env::set_var(CARD_VARIABLE, folder.path()) };
+        process().visible.set(vec![2, 0]).unwrap();
+        let allocate = |ordinal, bytes| {
+            cuCtxSetCurrent(primary(ordinal)).and_then(|()| Out::capture(|out| cuMemAlloc_v2(out, bytes)))
+        };
+
+        let on_first = allocate(0, 3 * GRANULE).unwrap();
+        assert_eq!(allocate(0, 1), Err(OUT_OF_MEMORY));
+        assert!(allocate(1, GRANULE).is_ok());
+        assert!(allocate(2, 1).is_err());
+        assert_eq!(cuMemFree_v2(on_first), Ok(()));
+        assert_eq!(process().card.free_bytes(2), spec.total_bytes);
+        assert_eq!(card.observe().unwrap().peak_bytes, [GRANULE as u64, 0, spec.total_bytes]);
+    }
 }

@@ -136,7 +136,7 @@ extern "C" fn cuMemAddressReserve(
     let mut memory = memory()?;
     address.set_with(|| {
         let start = memory.device_space.take(bytes, alignment.max(GRANULE))?;
-        memory.virtual_memory.reservations.insert(start, bytes);
+        memory.virtual_ranges.reservations.insert(start, bytes);
         Ok(start)
     })
 }
@@ -144,9 +144,9 @@ extern "C" fn cuMemAddressReserve(
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAddressFree(start: usize, bytes: usize) -> Status {
     let mut memory = memory()?;
-    require(memory.virtual_memory.reservations.get(&start) == Some(&bytes))?;
+    require(memory.virtual_ranges.reservations.get(&start) == Some(&bytes))?;
     require(memory.last_region_in(start, bytes).is_none())?;
-    memory.virtual_memory.reservations.remove(&start);
+    memory.virtual_ranges.reservations.remove(&start);
     memory.device_space.give_back(start, bytes);
     Ok(())
 }
@@ -171,14 +171,14 @@ extern "C" fn cuMemCreate(
         }
         let handle = new_handle();
         let physical = Physical { bytes, properties, references: 1, mappings: 0, saved: Vec::new() };
-        memory.virtual_memory.physical.insert(handle, physical);
+        memory.virtual_ranges.physical.insert(handle, physical);
         Ok(handle)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemRelease(handle: Handle) -> Status {
-    let virtual_memory = &mut memory()?.virtual_memory;
+    let virtual_memory = &mut memory()?.virtual_ranges;
     virtual_memory.referenced(handle)?.references -= 1;
     virtual_memory.free_if_unused(handle);
     Ok(())
@@ -189,22 +189,22 @@ extern "C" fn cuMemRetainAllocationHandle(handle: Out<Handle>, address: usize) -
     let mut memory = memory()?;
     let (physical, _) = mapping(memory.region_at(address))?;
     handle.set(physical)?;
-    memory.virtual_memory.physical.entry(physical).and_modify(|physical| physical.references += 1);
+    memory.virtual_ranges.physical.entry(physical).and_modify(|physical| physical.references += 1);
     Ok(())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetAllocationPropertiesFromHandle(properties: Out<Properties>, handle: Handle) -> Status {
-    properties.set(memory()?.virtual_memory.referenced(handle)?.properties)
+    properties.set(memory()?.virtual_ranges.referenced(handle)?.properties)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemMap(start: usize, bytes: usize, offset: usize, handle: Handle, flags: u64) -> Status {
     require(bytes > 0 && bytes.is_multiple_of(GRANULE) && start.is_multiple_of(GRANULE) && flags == 0)?;
     let mut memory = memory()?;
-    require(memory.virtual_memory.is_reserved(start, start.saturating_add(bytes)))?;
+    require(memory.virtual_ranges.is_reserved(start, start.saturating_add(bytes)))?;
     require(memory.last_region_in(start, bytes).is_none())?;
-    let physical = memory.virtual_memory.referenced(handle)?;
+    let physical = memory.virtual_ranges.referenced(handle)?;
     require(offset == 0 && bytes <= physical.bytes)?;
     physical.mappings += 1;
     for (offset, piece) in physical.saved.iter().filter(|(offset, _)| *offset < bytes) {
@@ -223,13 +223,13 @@ extern "C" fn cuMemUnmap(start: usize, bytes: usize) -> Status {
     let mut memory = memory()?;
     for (region, handle) in whole_mappings(&memory, start, bytes)? {
         memory.regions.remove(&region.start);
-        if let Some(physical) = memory.virtual_memory.physical.get_mut(&handle) {
+        if let Some(physical) = memory.virtual_ranges.physical.get_mut(&handle) {
             physical.mappings -= 1;
             // SAFETY: the region is device memory that is mapped until the zeroing below.
             let pieces = unsafe { contents::written_pieces(region.start, region.bytes, true) };
             physical.saved = pieces.map(|(offset, piece)| (offset, piece.to_vec())).collect();
         }
-        memory.virtual_memory.free_if_unused(handle);
+        memory.virtual_ranges.free_if_unused(handle);
     }
     // SAFETY: the range is device memory that its owner has given up.
     unsafe { contents::zero(start, bytes) };
