@@ -42,7 +42,7 @@ impl Session {
         let signals = Signals::catch()?;
         let installation = Installation::locate()?;
         let scratch = Scratch::create()?;
-        let sandbox = Sandbox::new(&scratch, policy, &installation.libraries)?;
+        let sandbox = Sandbox::new(&scratch, policy)?;
 
         // Links also give plain paths, which lists such as LD_PRELOAD need: those cannot quote a space.
         let shared = scratch.shared();

@@ -1,7 +1,6 @@
 //! Picks the best protection that this system offers, and starts jobs under it.
 
 use std::fs::File;
-use std::path::Path;
 
 use crate::protocol::{Files, Mechanism, Namespaces, Plan};
 use crate::{Error, Job, JobSpec, Scratch, Streams, environment, failure, scratch, sys};
@@ -27,7 +26,7 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// Tries each mechanism for real, best first, and keeps the first that works.
-    pub fn new(scratch: &Scratch, policy: Policy, _library_folder: &Path) -> Result<Self, Error> {
+    pub fn new(scratch: &Scratch, policy: Policy) -> Result<Self, Error> {
         let landlock = sys::landlock_version();
         let mut reason = String::new();
         for mechanism in candidates(landlock) {

@@ -48,7 +48,7 @@ fn main() {
 
 fn sandbox() -> (Scratch, Sandbox) {
     let scratch = Scratch::create().unwrap();
-    let sandbox = Sandbox::new(&scratch, Policy::default(), Path::new("")).unwrap();
+    let sandbox = Sandbox::new(&scratch, Policy::default()).unwrap();
     (scratch, sandbox)
 }
 
