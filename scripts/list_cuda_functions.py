@@ -35,7 +35,9 @@ FAMILIES = {
     "nvjpeg": r"nvjpeg[A-Z]",
     "nvshmem": r"nvshmem",
 }
-LIBRARY = re.compile(r"lib(cudart|cublas|cudnn\.|cufft\.|cufile\.|cupti|curand|cusolver|cusparse|nccl|nvjpeg)")
+LIBRARY = re.compile(
+    r"lib(cudart|cublas|cudnn\.|cufft\.|cufile\.|cupti|curand|cusolver|cusparse|nccl|nvjpeg)"
+)
 PROTOTYPE_HEADERS = ("cublas_api.h", "cufft.h", "cufftXt.h", "cusolverDn.h", "cusparse.h")
 
 # Functions that only launch kernels or keep settings. Their prototypes say what they must write.
@@ -148,7 +150,9 @@ def main() -> None:
                     per_thread[name] = suffix
                 else:
                     versions[name].add(int(version))
-    for header in (h for f in folders for name in PROTOTYPE_HEADERS for h in f.glob(f"nvidia/*/include/{name}")):
+    for header in (
+        h for f in folders for name in PROTOTYPE_HEADERS for h in f.glob(f"nvidia/*/include/{name}")
+    ):
         for name, parameters in prototypes(header):
             if name in functions and ONLY_LAUNCHES.fullmatch(name):
                 functions[name] = f"= {behaviour(name, parameters)}"
@@ -160,7 +164,9 @@ def main() -> None:
 
     LISTS.mkdir(exist_ok=True)
     for found in FAMILIES:
-        write_list(found, [f"{name} {rest}".strip() for name, rest in functions.items() if family(name) == found])
+        write_list(
+            found, [f"{name} {rest}".strip() for name, rest in functions.items() if family(name) == found]
+        )
     write_list("versions", [" ".join([name, *map(str, sorted(found))]) for name, found in versions.items()])
 
 
