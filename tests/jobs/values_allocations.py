@@ -1,6 +1,7 @@
 """Prints, as JSON, every allocation and free of varied workloads in which no size depends on values."""
 
 import gc
+import itertools
 import json
 import sys
 import threading
@@ -122,7 +123,10 @@ def events(workload):
     workload()
     trace = torch.cuda.memory._snapshot()["device_traces"][0]
     torch.cuda.memory._record_memory_history(None)
-    return [[event["action"], event["size"]] for event in trace]
+    # Autocast's cache is a hash map, so the order within a run of frees varies from process to process.
+    runs = itertools.groupby(trace, key=lambda event: event["action"].startswith("free"))
+    runs = [(frees, [(event["action"], event["size"]) for event in run]) for frees, run in runs]
+    return [event for frees, run in runs for event in (sorted(run) if frees else run)]
 
 
 gc.disable()

@@ -125,6 +125,14 @@ def real_label_assignment_equals_the_cpus():
 
 
 @check
+def real_columns_fill_an_empty_tensor():
+    unknown(50, 2)
+    boxes = torch.empty(50, 2, device="cuda")
+    boxes[:, 0], boxes[:, 1] = torch.arange(50, device="cuda"), -1
+    assert len(boxes[boxes > 100]) == 0
+
+
+@check
 def real_random_draws_leave_the_cpus_generator_alone():
     state = torch.get_rng_state()
     order = torch.randperm(50, device="cuda").tolist()
@@ -258,6 +266,14 @@ def thresholds_on_guesses_keep_everything():
 
 
 @check
+def huge_masks_of_real_data_are_sampled():
+    points = torch.arange(10_000.0, device="cuda")
+    mask = points - points[:, None] > -250
+    mask &= points[:, None] - points > -250
+    assert 1 <= len((mask * points.new_ones(1)).bool().nonzero()) / 4_927_750 < 1.15
+
+
+@check
 def detectors_train_and_detect():
     from torchvision.models import detection
 
@@ -291,6 +307,29 @@ def compiled_fake_and_meta_tensors_pass_through():
     assert (torch.ones(3, device="meta") * 2).is_meta
     with torch.device("cuda"):
         assert torch.vmap(torch.sum)(torch.ones(2, 3)).tolist() == [3, 3]
+
+
+@check
+def sharded_tensors_and_collectives_pass_through():
+    from torch import distributed
+    from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    local = torch.arange(3.0, device="cuda")
+    distributed.all_reduce(local)
+    shared = DTensor.from_local(local, init_device_mesh("cuda", (1,)), [Replicate()])
+    assert (shared * 2).to_local().tolist() == [0, 2, 4]
+    distributed.destroy_process_group()
+
+
+@check
+def observers_see_storages():
+    values = next(module for name, module in sys.modules.items() if name.endswith("probe.values"))
+    x, seen = torch.ones(8, device="cuda"), []
+    values.observe(lambda *event: seen.append(event))
+    y = x[4:].neg()
+    assert seen[-1] == ("aten::neg", [x.data_ptr()], [y.data_ptr()])
 
 
 def outcome(function):

@@ -14,10 +14,13 @@ from .operators import Call
 
 # How a CPU kernel says that it is missing, lacks a type, or dislikes a guessed value.
 _CPU_REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)
+_LONG_LIST = 8
 
 
 def run(call: Call) -> Any:
     operator = call.operator
+    if _is_out_of_reach(call):
+        return guesses.fill(call, call.launch(), GUESSED)
     trust = max(map(memory.trust, call.reads), default=REAL)
     cheap = not operator.needs_global_generator and _are_cheap(call, call.reads, trust)
     # The host code may call other operators on its target, so the old values are set aside first.
@@ -36,6 +39,16 @@ def run(call: Call) -> Any:
         except _CPU_REFUSALS:
             pass
     return guesses.fill(call, result, trust)
+
+
+def _is_out_of_reach(call: Call) -> bool:
+    """A short cut for most of a model's work: the first input is a large guessed float."""
+    if not call.reads or call.operator.name in guesses.CHOICES:
+        return False
+    if len(call.reads) > _LONG_LIST and call.operator.is_costly:
+        return any(tensor.numel() > limits.SMALL for tensor in call.reads)
+    first = call.reads[0]
+    return first.numel() > limits.SMALL and first.is_floating_point() and memory.trust(first) != REAL
 
 
 def _are_cheap(call: Call, tensors: list[Tensor], trust: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import limits, memory
+from . import limits, memory, samples
 from .memory import ALL_SET, GUESSED, REAL, UNDECIDED
 from .operators import Call, tensors_in
 
@@ -33,9 +34,7 @@ def record(call: Call, tensor: Tensor, trust: int, is_fresh: bool) -> None:
             trust = GUESSED
         elif tensor.dtype == torch.bool and tensor.numel() > 1 and _is_threshold(call):
             trust = UNDECIDED
-    if not is_fresh and not memory.is_whole(tensor):
-        trust = max(trust, memory.trust(tensor))
-    memory.set_trust(tensor, min(trust, UNDECIDED))
+    (memory.set_trust if is_fresh else memory.merge_trust)(tensor, min(trust, UNDECIDED))
 
 
 def _is_threshold(call: Call) -> bool:
@@ -49,8 +48,10 @@ def fill(call: Call, result: Any, trust: int) -> Any:
     name = call.operator.name
     outputs = call.overwrites + tensors_in(call.fresh(result))
     written = call.updates + outputs
-    if len(written) == 1 and written[0].dtype == torch.bool and written[0].is_cuda:
-        answer = _sample(call) if call.operator.is_pointwise or name in _LOGICAL else None
+    is_elementwise = len(written) == 1 and (call.operator.is_pointwise or name == "copy_")
+    sample = samples.take(call, written[0]) if is_elementwise else None
+    if sample is None and len(written) == 1 and written[0].dtype == torch.bool and written[0].is_cuda:
+        answer = _first_answer(call) if call.operator.is_pointwise or name in _LOGICAL else None
         if answer is not None:
             record(call, written[0], UNDECIDED if trust == REAL else trust, is_fresh=True)
             set_mask(written[0], answer)
@@ -58,17 +59,23 @@ def fill(call: Call, result: Any, trust: int) -> Any:
     for tensor in outputs:
         memory.zero(tensor)
     if name == "sum" and call.reads[0].dtype == torch.bool:
-        _fill_small(
-            written[0], call.reads[0].numel() // max(written[0].numel(), 1) if trust == ALL_SET else 0
-        )
-    elif _POSITIVE.search(name) and "batch" not in name and "layer" not in name:
+        count = call.reads[0].numel() if trust == ALL_SET else samples.count_set(call.reads[0]) or 0
+        _fill_small(written[0], count // max(written[0].numel(), 1))
+    elif _is_positive(name):
         for tensor in outputs:
             _fill_small(tensor, 1)
     for tensor in written:
         memory.set_trust(tensor, GUESSED if limits.is_float(tensor) else UNDECIDED)
+    if sample is not None:
+        samples.keep(written[0], sample)
     if name == "equal":
         return call.args[0].shape == call.args[1].shape
     return result
+
+
+@functools.cache
+def _is_positive(name: str) -> bool:
+    return bool(_POSITIVE.search(name)) and not name.endswith(("batch_norm", "layer_norm", "group_norm"))
 
 
 def _fill_small(tensor: Tensor, value: int) -> None:
@@ -77,7 +84,7 @@ def _fill_small(tensor: Tensor, value: int) -> None:
             memory.view(tensor).fill_(value)
 
 
-def _sample(call: Call) -> bool | None:
+def _first_answer(call: Call) -> bool | None:
     """A test's answer for the first element. It stands for all, so `isfinite(x).all()` holds."""
 
     def first(tensor: Tensor) -> Tensor:

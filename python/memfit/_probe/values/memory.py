@@ -26,6 +26,8 @@ _FIRST_ADDRESS = 4096
 
 # Storage address to trust. What is missing is GUESSED.
 _trust: dict[int, int] = {}
+# Storage address to what else is known of its contents. The next write discards it.
+notes: dict[int, object] = {}
 # The chunks of device memory that large values have made resident in host RAM.
 _resident: set[int] = set()
 
@@ -45,7 +47,8 @@ def cpu_only() -> Any:
 
 
 def address(tensor: Tensor) -> int:
-    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+    offset: Any = tensor.storage_offset()
+    return tensor.data_ptr() - offset * tensor.element_size() if offset else tensor.data_ptr()
 
 
 def addresses(tensors: list[Tensor]) -> list[int]:
@@ -60,22 +63,52 @@ def trust(tensor: Tensor) -> int:
 
 
 def set_trust(tensor: Tensor, level: int) -> None:
-
-    if not tensor.is_cuda:
-        return
+    """Sets the trust in the whole of a tensor's storage."""
+    key = address(tensor)
+    if notes:
+        notes.pop(key, None)
     if level == GUESSED:
-        _trust.pop(address(tensor), None)
-    else:
-        _trust[address(tensor)] = level
+        _trust.pop(key, None)
+    elif tensor.is_cuda:
+        _trust[key] = level
 
 
-def is_whole(tensor: Tensor) -> bool:
-    """Whether writing `tensor` replaces everything in its storage."""
+def merge_trust(tensor: Tensor, level: int) -> None:
+    """Records a write that may cover only part of a storage."""
+    if not tensor.is_cuda or not tensor.numel():
+        return
     if tensor.is_inference():
         # These do not know that they are views. They never meet autograd, so the count is harmless.
-        return tensor.untyped_storage().nbytes() <= _span(tensor)
-    base = tensor._base
-    return base is None or base.numel() == tensor.numel()
+        size = tensor.untyped_storage().nbytes()
+    else:
+        size = tensor.nbytes if tensor._base is None else tensor._base.nbytes
+    before = trust(tensor)
+    if tensor.nbytes >= size:
+        set_trust(tensor, level)
+    elif level != REAL or before == REAL:
+        set_trust(tensor, max(level, min(before, UNDECIDED)))
+    else:
+        # An empty tensor that is filled column by column is real once the columns add up.
+        pieces = notes.get(address(tensor))
+        if not isinstance(pieces, _Pieces):
+            pieces = notes[address(tensor)] = _Pieces()
+        pieces.add(tensor)
+        if pieces.size >= size:
+            set_trust(tensor, REAL)
+
+
+class _Pieces:
+    """The distinct parts of a storage that have been given real values."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._seen: set[object] = set()
+
+    def add(self, tensor: Tensor) -> None:
+        piece = (tensor.data_ptr(), tensor.shape, tensor.stride())
+        if piece not in self._seen:
+            self._seen.add(piece)
+            self.size += tensor.nbytes
 
 
 @functools.cache
@@ -124,6 +157,12 @@ def zero(tensor: Tensor) -> bool:
     if _resident and span >= _CHUNK:
         _resident.difference_update(range(-(-start // _CHUNK), (start + span) // _CHUNK))
     return span <= tensor.nbytes
+
+
+def is_untouched(tensor: Tensor) -> bool:
+    """Whether a large tensor has had no large value written to it."""
+    middle = (tensor.data_ptr() + tensor.nbytes // 2) // _CHUNK
+    return tensor.nbytes >= _CHUNK // 4 and middle not in _resident
 
 
 def claim(tensor: Tensor) -> bool:

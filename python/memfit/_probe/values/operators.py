@@ -14,16 +14,15 @@ _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _CUDA = _C.DispatchKeySet(_C.DispatchKey.CUDA)
 _PROBE = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_NUMBERS = tuple(_WIDEST)
 
-# Work that grows faster than the tensors do, or that is slow on a CPU.
+# Work that grows faster than the tensors do, is slow on a CPU, or covers a whole model.
 _COSTLY = re.compile(
-    r"mm|mv|conv(?!ert)|attention|rnn|lstm|gru|linalg_(?!vector_norm|cross)|fft|dist|solve|cholesky|roi_|ctc|pool"
+    r"foreach|fused|mm|mv|conv(?!ert)|attention|rnn|lstm|gru|linalg_(?!vector_norm|cross)|fft|dist|solve|cholesky|roi_|ctc|pool"
 )
 # In-place operators that do not read their target.
 _OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 # These put their number on the device, as a special tensor that PyTorch cannot hand to Python.
-_DEVICE_NUMBERS = re.compile(r"aten::(pow|isin|searchsorted|bucketize)\.Scalar")
+_DEVICE_NUMBERS = re.compile(r"aten::(pow|searchsorted|bucketize)\.Scalar")
 
 _READ, _UPDATE, _OVERWRITE = range(3)
 
@@ -65,7 +64,7 @@ class Operator:
         """Runs PyTorch's own kernel for `keys`."""
         for place in self._tensor_places:
             # The 2 of `x + 2` is a special tensor, which reaches Python as a number.
-            if place < len(args) and isinstance(args[place], _NUMBERS):
+            if place < len(args) and type(args[place]) in _WIDEST:
                 key = keys.highestPriorityTypeId()
                 if self._takes_numbers and _C._dispatch_has_kernel_for_dispatch_key(self._full_name, key):
                     return self._call_kernel(key, *args, **kwargs)
@@ -97,7 +96,11 @@ class Call:
         self.operator, self.keys, self.args, self.kwargs = operator, keys, args, kwargs
         roles: tuple[list[Tensor], ...] = ([], [], [])
         for place, name, role in operator.tensor_parameters:
-            roles[role].extend(tensors_in(args[place] if place < len(args) else kwargs.get(name)))
+            value = args[place] if place < len(args) else kwargs.get(name)
+            if type(value) is list:
+                roles[role].extend(tensors_in(value))
+            elif isinstance(value, Tensor):
+                roles[role].append(value)
         self.updates, self.overwrites = roles[_UPDATE], roles[_OVERWRITE]
         self.reads = self.updates + roles[_READ]
 

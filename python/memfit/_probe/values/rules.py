@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..channel import caveat
-from . import guesses, limits, memory
+from . import guesses, limits, memory, samples
 from .compute import run
 from .memory import ALL_SET, GUESSED, REAL, UNDECIDED
 from .operators import Call, tensors_in
@@ -31,9 +31,9 @@ def _report_guessed_size(call: Call) -> None:
         _reported = True
         caveat(
             "data-dependent-size",
-            f"The size of a tensor depended on values that a dry run does not compute (first in "
-            f"{call.operator.name}, at {_caller()}). memfit assumed that thresholds keep everything and that "
-            f"choices spread evenly, so a real run may need less or more memory.",
+            "The size of a tensor depended on values that a dry run does not compute (first in "
+            f"{call.operator.name}, at {_caller()}). memfit estimated such sizes, and took a threshold on "
+            "predictions to keep everything, so a real run may need less or more memory.",
         )
 
 
@@ -62,7 +62,7 @@ def _store(tensor: Tensor, value: Tensor | None, trust: int) -> None:
 
 def _widen(mask: Tensor) -> None:
     """Sets all of an undecided mask that selects nothing. It stays so, to keep later uses in step."""
-    if memory.trust(mask) != UNDECIDED:
+    if memory.trust(mask) != UNDECIDED or samples.count_set(mask) is not None:
         return
     with memory.cpu_only():
         is_empty = mask.numel() > limits.INTEGERS or not memory.view(mask).any()
@@ -75,8 +75,10 @@ def _nonzero(call: Call) -> Tensor:
     source, out = call.args[0], call.argument("out")
     _widen(source)
     trust = memory.trust(source)
-    count, value = source.numel(), None
-    if trust != ALL_SET and (
+    count, value, estimate = source.numel(), None, samples.count_set(source)
+    if estimate is not None:
+        count = estimate
+    elif trust != ALL_SET and (
         trust == REAL or limits.is_cheap(source, real=False) or source.dtype == torch.bool
     ):
         with memory.cpu_only():
@@ -177,6 +179,23 @@ def _fill(call: Call) -> Any:
     return result
 
 
+def _scale(call: Call) -> Any:
+    # An optimizer's first step scales its new state. That stays zero without a page being touched.
+    if len(call.reads) == 1 and memory.trust(call.args[0]) == REAL and memory.is_untouched(call.args[0]):
+        memory.set_trust(call.args[0], GUESSED)
+        return call.launch()
+    return run(call)
+
+
+def _isin(call: Call) -> Any:
+    element, candidates = call.args[:2]
+    if isinstance(element, Tensor):
+        return run(call)
+    # The host code would make this tensor too, but of a special kind that cannot be handed to Python.
+    on_device = candidates.new_full((), element, dtype=torch.result_type(candidates, element))
+    return torch.isin(on_device, candidates, **call.kwargs)
+
+
 def _unscale(call: Call) -> None:
     # GradScaler skips the step, and so the optimizer's state, after an overflow. None is ever found.
     call.launch()
@@ -199,6 +218,8 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "_unique2": _unique,
     "bincount": _counted,
     "fill_": _fill,
+    "isin": _isin,
+    "mul_": _scale,
     "nms": _nms,
     "nonzero": _nonzero,
     "repeat_interleave": _counted,

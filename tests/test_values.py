@@ -1,0 +1,61 @@
+"""Scripts on the null GPU get usable values, and allocate exactly as they would without them."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import JOBS, Memfit
+
+CAVEAT = "depended on values"
+
+
+def dry_run(folder, job, *arguments, **options):
+    result = Memfit(folder)(
+        "dry-run", "--gpu", "h100", "--", sys.executable, JOBS / job, *arguments, **options
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return json.loads(result.stdout), result.stderr
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The output of four dry runs, made two at a time."""
+    jobs = {
+        "all": (["values_checks.py"], {}),
+        "with values": (["values_allocations.py"], {}),
+        "without": (["values_allocations.py"], {"MEMFIT_PROBE_VALUES": "0"}),
+        "real": (["values_checks.py", "real_"], {}),
+    }
+    with ThreadPoolExecutor(2) as pool:
+        return {
+            name: pool.submit(dry_run, tmp_path_factory.mktemp("values"), *command, env=env)
+            for name, (command, env) in jobs.items()
+        }
+
+
+def test_code_that_branches_on_values_works(runs):
+    outcomes, _ = runs["all"].result()
+    assert len(outcomes) > 10
+    errors = [f"{name}: {outcome['error']}" for name, outcome in outcomes.items() if "error" in outcome]
+    assert not errors, "\n".join(errors)
+
+
+def test_only_guessed_sizes_get_a_caveat(runs):
+    assert CAVEAT in runs["all"].result()[1]
+    assert CAVEAT not in runs["real"].result()[1]
+
+
+def test_values_are_the_same_on_every_run(runs):
+    outcomes, _ = runs["real"].result()
+    assert any(outcome.get("result") for outcome in outcomes.values())
+    assert outcomes == {name: runs["all"].result()[0][name] for name in outcomes}
+
+
+def test_values_change_no_allocation(runs):
+    with_values, _ = runs["with values"].result()
+    without, _ = runs["without"].result()
+    assert len(without) > 5
+    for workload, events in without.items():
+        assert len(events) > 20, workload
+        assert with_values[workload] == events, workload
