@@ -112,7 +112,7 @@ def llama():
     model = LlamaForCausalLM(LlamaConfig(vocab_size=2000, use_cache=False, **sizes))
     tokens = torch.randint(2000, (2, 64), device="cuda")
     # With a full mask of its own, the model does not look at values to choose an attention kernel.
-    mask = torch.ones(2, 1, 64, 64, dtype=torch.bool, device="cuda").tril()
+    mask = torch.full((2, 1, 64, 64), -1e4, device="cuda").triu(1)
     train(model, lambda: model(tokens, attention_mask=mask, labels=tokens).loss, dtype=torch.bfloat16)
 
 

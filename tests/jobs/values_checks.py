@@ -63,6 +63,7 @@ def real_data_gives_the_cpus_answers():
             torch.triu_indices(3, 5, 1, device=x.device),
         ),
         lambda x, i: (torch.isin(3, i), torch.bucketize(2.5, i[0].sort().values), torch.where(i > 4, 1, x)),
+        lambda x, i: (i.repeat(1, 500).mode().values, i.mode(0, keepdim=True).values),
         lambda x, i: (torch.fft.rfft(x).conj() * 2, torch.complex(x, x).conj().resolve_conj()),
         lambda x, i: (i.repeat(300, 100) > 4).nonzero(),
         lambda x, i: (x.repeat(300, 100) - x[0, 0] > 0).sum(),

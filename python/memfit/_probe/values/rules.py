@@ -137,6 +137,24 @@ def _unique(call: Call) -> Any:
     return tuple(outputs)
 
 
+def _mode(call: Call) -> tuple[Tensor, Tensor]:
+    # For long rows, the host code sizes its buffers by what kernels found.
+    source = call.args[0]
+    trust = memory.trust(source)
+    values: Any = (None, None)
+    shape = list(source.shape)
+    if shape:
+        dim = call.argument("dim") % len(shape)
+        shape[dim : dim + 1] = [1] if call.argument("keepdim") else []
+    if limits.is_cheap(source, trust == REAL):
+        with memory.cpu_only():
+            values = call.on_cpu(memory.view)
+    outputs = source.new_empty(shape), source.new_empty(shape, dtype=torch.long)
+    for output, value in zip(outputs, values):
+        _store(output, value, trust)
+    return outputs
+
+
 def _nms(call: Call) -> Tensor:
     boxes, scores = call.reads
     trust = max(memory.trust(boxes), memory.trust(scores))
@@ -219,6 +237,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "bincount": _counted,
     "fill_": _fill,
     "isin": _isin,
+    "mode": _mode,
     "mul_": _scale,
     "nms": _nms,
     "nonzero": _nonzero,
