@@ -54,6 +54,7 @@ ONLY_LAUNCHES = re.compile(
 )
 HOST_OUTPUT = re.compile(
     r"(?i)result|l?work(Size|spaceInBytes\w+)|lwork|p?bufferSize\w*|(dev|d_)?info(Array)?|nnzTotal\w+"
+    r"|(h_)?meig(64)?|h_err_sigma|h_R_nrmF"
 )
 # A result of unknown type is at least a half.
 BYTES = {"void": 2, "int": 4, "float": 4, "cuComplex": 8, "double": 8, "int64_t": 8, "size_t": 8}
@@ -100,7 +101,7 @@ def behaviour(name: str, parameters: list[Parameter]) -> str:
             actions.append(f"handle@{index}")
         elif is_output and kind in BYTES and HOST_OUTPUT.fullmatch(parameter):
             # cuBLAS has one status for a whole batch of solves, and one for each factorisation.
-            is_one = "info" not in parameter.lower() or re.match(r"cublas.(getrs|geqrf|gels)", name)
+            is_one = not re.search("(?i)info|nrmF", parameter) or re.match(r"cublas.(getrs|geqrf|gels)", name)
             is_one = (is_one and parameter != "devInfoArray") or "potrsBatched" in name
             actions.append(f"zero@{index}:{BYTES[kind]}{'' if is_one else batch}")
     if re.search("(?i)bufferSize|workEstimation|MakePlan|cufft.*GetSize", name):

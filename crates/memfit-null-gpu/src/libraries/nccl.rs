@@ -1,10 +1,12 @@
 //! NCCL, as if every other rank held the same data as this one. Reductions return that data unchanged.
 
+use memfit_null_card::MAX_DEVICES;
+
 use super::{forget, load, store};
 use crate::abi::{Handle, Out, new_handle};
 use crate::driver::copies::cuMemcpy;
 use crate::guesses;
-use crate::status::Status;
+use crate::status::{Result, Status, require};
 
 #[derive(Clone, Copy)]
 struct Communicator {
@@ -15,6 +17,12 @@ struct Communicator {
 /// Passed by value, on the stack.
 #[repr(C)]
 struct UniqueId([u8; 128]);
+
+fn join(ranks: u32, rank: u32) -> Result<Handle> {
+    guesses::NCCL.note();
+    let handle = new_handle();
+    store(handle, Communicator { ranks, rank }).map(|()| handle)
+}
 
 fn bytes(count: usize, data_type: u32) -> usize {
     count.saturating_mul(match data_type {
@@ -27,10 +35,14 @@ fn bytes(count: usize, data_type: u32) -> usize {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: u32, _: UniqueId, rank: u32) -> Status {
-    guesses::NCCL.note();
-    let handle = new_handle();
-    communicator.set(handle)?;
-    store(handle, Communicator { ranks, rank })
+    communicator.set(join(ranks, rank)?)
+}
+
+/// One rank for each of several devices in this process.
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitAll(communicators: Out<Handle>, ranks: u32) -> Status {
+    require(ranks as usize <= MAX_DEVICES)?;
+    communicators.set_all(&(0..ranks).map(|rank| join(ranks, rank)).collect::<Result<Vec<_>>>()?)
 }
 
 #[unsafe(no_mangle)]
