@@ -1,0 +1,46 @@
+"""Unmodified scripts of the common frameworks, each run on data far larger than a trial reads."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from conftest import JOBS, exact_card
+
+
+def search(memfit, memory, *job, flags=()):
+    files_before = set(memfit.folder.rglob("*"))
+    answer = memfit.json("fit", *exact_card(memory), *flags, "--", *job)
+    assert set(memfit.folder.rglob("*")) == files_before
+    tried = {trial["batch_size"]: trial for trial in answer["trials"]}
+    best = answer["batch_size"]
+    assert tried[best]["fits"] and not tried[best + 1]["fits"]
+    coverage = answer["coverage"]
+    assert coverage["optimizer_steps"] >= 5 and coverage["saw_evaluation"] and not coverage["completed"]
+    assert answer["forked_runs"] >= len(tried) - 1
+    return answer, tried[best + 1]["failed_in"]
+
+
+def script(name, *arguments):
+    return [sys.executable, JOBS / name, "--batch-size", "{batch}", "--samples", "20000", *arguments]
+
+
+def test_a_classifier_whose_evaluation_runs_out_first(memfit):
+    _, phase = search(memfit, "512MiB", *script("classifier.py", "--eval-batch-factor", "8"))
+    assert phase == "evaluation"
+
+
+def test_hugging_face_trainer_with_accumulation(memfit):
+    search(memfit, "512MiB", *script("hf_trainer.py", "--accumulate", "2"))
+
+
+def test_lightning_whose_validation_runs_out_first(memfit):
+    _, phase = search(memfit, "256MiB", *script("lightning_job.py", "--eval-batch-factor", "16"))
+    assert phase in ("evaluation", "inference")
+
+
+def test_yolo_train(memfit, tmp_path):
+    subprocess.run(
+        [sys.executable, JOBS / "yolo_dataset.py", tmp_path / "data", "--samples", "200"], check=True
+    )
+    yolo = [Path(sys.executable).with_name("yolo"), "train", "model=yolov8n.yaml", "data=data/data.yaml"]
+    search(memfit, "512MiB", *yolo, "batch={batch}", "imgsz=320", "workers=0", "plots=False")
