@@ -2,10 +2,14 @@
 
 mod card;
 mod dry_run;
+mod explain;
 mod failure;
 mod fit;
 mod job;
 mod output;
+mod pool;
+mod run;
+mod top;
 
 use std::process::ExitCode;
 
@@ -29,8 +33,14 @@ struct Arguments {
 enum Command {
     /// Find the largest batch that fits a card, or check that a job fits
     Fit(fit::Arguments),
+    /// Show where memory goes and what to change, for a command, a snapshot, a trace or an error log
+    Explain(explain::Arguments),
     /// Run a job to its end on the null GPU, leaving your files as they are
     DryRun(dry_run::Arguments),
+    /// Run a job for real within a limit, and report at its exit
+    Run(run::Arguments),
+    /// Show who uses how much of each card, against which limit
+    Top(top::Arguments),
     /// List the cards that memfit knows
     Gpus(Format),
 }
@@ -40,6 +50,9 @@ impl Command {
         match self {
             Self::Fit(arguments) => fit::run(&arguments),
             Self::DryRun(arguments) => dry_run::run(&arguments).map_err(Failure::beside_jobs_code),
+            Self::Explain(arguments) => explain::run(&arguments),
+            Self::Run(arguments) => run::run(&arguments).map_err(Failure::beside_jobs_code),
+            Self::Top(arguments) => top::run(&arguments),
             Self::Gpus(format) => {
                 format.answer(&GpusReport::new(Card::all()), &[]);
                 Ok(Exit::Done)

@@ -1,6 +1,7 @@
 //! Turns a finished run's records, and what the null card saw, into one account.
 
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use memfit_null_card::Observations;
@@ -56,6 +57,8 @@ pub enum Ending {
 #[derive(Clone, Debug)]
 pub struct Run {
     pub ending: Ending,
+    /// Where the probe left its recordings. It lasts as long as the session.
+    pub folder: PathBuf,
     pub used_cuda: bool,
     pub peaks: Peaks,
     pub coverage: Coverage,
@@ -81,6 +84,7 @@ impl Run {
         }
         let mut run = Self {
             ending: Ending::Fitted,
+            folder: folder.path().to_owned(),
             used_cuda: on_card.used_cuda,
             peaks: Peaks::default(),
             coverage: Coverage::default(),

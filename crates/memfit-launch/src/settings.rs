@@ -56,6 +56,8 @@ pub struct Settings {
     pub null_gpu: bool,
     /// `None` lets the job run undisturbed, out-of-memory errors included.
     pub trial: Option<TrialSettings>,
+    /// Has the probe record everything that `explain` needs into the run's folder.
+    pub explain: bool,
     pub bytecode_folder: PathBuf,
     /// For a warm parent: the records of the cold trial whose imports it follows.
     pub scout_records: Option<PathBuf>,

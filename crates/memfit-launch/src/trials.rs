@@ -32,6 +32,7 @@ pub struct Trials {
     /// Before the session, so that the parent ends before its scratch folder goes.
     forking: Forking,
     settings: TrialSettings,
+    explain: bool,
     forked_runs: u32,
     cuts_were_lifted: bool,
     session: Session,
@@ -46,10 +47,17 @@ impl Trials {
         Self {
             forking: if can_fork { Forking::Wanted } else { Forking::Off },
             settings: TrialSettings::new(steps),
+            explain: false,
             forked_runs: 0,
             cuts_were_lifted: false,
             session,
         }
+    }
+
+    /// Has later runs record what `explain` needs. They start cold, since the recorder hooks imports.
+    pub fn record_for_explain(&mut self) {
+        self.explain = true;
+        self.forking = Forking::Off;
     }
 
     /// How many runs so far were forked from a warm parent.
@@ -177,7 +185,7 @@ impl Trials {
     }
 
     fn probe_settings(&self, null_gpu: bool) -> Settings {
-        Settings { null_gpu, trial: Some(self.settings), ..Settings::default() }
+        Settings { null_gpu, trial: Some(self.settings), explain: self.explain, ..Settings::default() }
     }
 
     fn new_folder(&mut self, null_gpu: bool) -> Result<RunFolder, Error> {

@@ -47,7 +47,8 @@ def install() -> None:
 def _on_cuda_start() -> None:
     current, trial = progress(), channel.setting("trial")
     if trial:
-        memory.record_requests()
+        if not channel.setting("explain"):
+            memory.record_requests()
         memory.on_out_of_memory(
             lambda requested: ending.stop("out-of-memory", requested_bytes=requested, phase=current.phase)
         )

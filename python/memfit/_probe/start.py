@@ -46,3 +46,7 @@ def _attach_to_torch(torch: ModuleType) -> None:
         from . import values
 
         values.install()
+    if channel.setting("explain"):
+        from . import explain
+
+        explain.install()

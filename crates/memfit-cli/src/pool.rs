@@ -1,0 +1,1 @@
+//! The flags that put a job on memfit's pool.

@@ -1,0 +1,1 @@
+//! Finds and diagnoses an out-of-memory message in a log.

@@ -1,0 +1,1 @@
+//! Starts a job for real, under the limit library.

@@ -1,0 +1,1 @@
+//! Which job holds what share of each card.

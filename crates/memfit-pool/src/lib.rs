@@ -1,0 +1,1 @@
+//! A buddy allocator for host and CUDA memory.

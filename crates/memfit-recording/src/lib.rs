@@ -1,0 +1,1 @@
+//! Turns what the probe recorded into a trace.

@@ -1,0 +1,1 @@
+//! What the pool held, and what was live at exit.
