@@ -11,9 +11,12 @@ pub fn attribute(number: u32) -> u32 {
         0 => 1024, // threads in a block
         4 => 32,   // registers in a thread
         5 | 6 => {
-            // PTX and binary versions
-            let (major, minor) = process().card.spec().capability;
-            major * 10 + minor
+            // PTX and binary versions. CUB refuses one that PyTorch's wheels are not built for.
+            match process().card.spec().capability {
+                (7, 5..) => 75,
+                (8, 6..) => 86,
+                (major, _) => major * 10,
+            }
         }
         8 => 48 << 10, // dynamic shared memory
         _ => 0,
