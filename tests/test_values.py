@@ -12,7 +12,7 @@ CAVEAT = "depended on values"
 
 def dry_run(folder, job, *arguments, **options):
     result = Memfit(folder)(
-        "dry-run", "--gpu", "h100", "--", sys.executable, JOBS / job, *arguments, **options
+        "dry-run", "--gpu", "rtx-4090", "--", sys.executable, JOBS / job, *arguments, **options
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return json.loads(result.stdout), result.stderr
