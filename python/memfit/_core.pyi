@@ -1,1 +1,3 @@
 VERSION: str
+
+def parse_size(text: str) -> int: ...

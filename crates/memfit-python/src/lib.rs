@@ -2,6 +2,14 @@
 
 #[pyo3::pymodule(name = "_core")]
 mod binding {
+    use pyo3::exceptions::PyValueError;
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn parse_size(text: &str) -> PyResult<u64> {
+        memfit_device::parse_size(text).map_err(|error| PyValueError::new_err(error.to_string()))
+    }
 }
