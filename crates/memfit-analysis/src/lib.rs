@@ -2,6 +2,7 @@
 
 pub mod caching;
 mod capacity;
+pub mod explain;
 pub mod search;
 
 pub use capacity::smallest_capacity;

@@ -1,0 +1,54 @@
+//! What a run saw of needless memory and its holders. Analysis weighs it and makes findings.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{AllocationId, Device, EventIndex};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FindingKind {
+    #[default]
+    UnusedTensors,
+    UnusedGraph,
+    Growth,
+    PinnedByView,
+    Fragmentation,
+    WrongDevice,
+    /// A kind that a later version wrote.
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Evidence {
+    pub kind: FindingKind,
+    pub device: Device,
+    /// As the user would write it: `checkpoint["model"]`, `self.history`.
+    pub holder: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    /// The allocations concerned, in the trace of `device`.
+    pub needless: Vec<Needless>,
+    /// What is held. Without it, this is the most that `needless` holds at one time.
+    /// Holders in host RAM beside a GPU job have only this.
+    pub bytes: Option<u64>,
+    /// For growth: what each optimizer step adds.
+    pub growth_bytes_per_step: Option<u64>,
+    /// For unused tensors: the optimizer steps that passed since they were last read.
+    pub unread_steps: Option<u64>,
+    /// Whole sentences on what was seen and on what to change. Without them, the kind's own are used.
+    pub message: Option<String>,
+    pub fix: Option<String>,
+}
+
+/// With the fix, this allocation would have been freed just before the event `from`.
+/// At or before its own event, that means that it would never have been made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Needless {
+    pub allocation: AllocationId,
+    pub from: EventIndex,
+    /// What the fix keeps in its place, such as the copy of a small view.
+    pub kept_bytes: u64,
+}
