@@ -2,6 +2,7 @@
 
 use memfit_device::{Budget, Card, LocalCard, Size, parse_size};
 use memfit_launch::CardSpec;
+use memfit_report::fit::HOST_NAME;
 use memfit_trace::Caveat;
 
 use crate::failure::Failure;
@@ -15,7 +16,7 @@ pub struct CardArguments {
     /// A card from `memfit gpus` [default: the local card and its free memory]
     #[arg(long, value_name = "NAME")]
     pub gpu: Option<String>,
-    /// The card's size, such as 8GiB
+    /// The card's size, or with --device cpu the RAM, such as 8GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     memory: Option<u64>,
     /// The allowance for the CUDA context and libraries [default: the card's estimate]
@@ -81,6 +82,28 @@ impl CardArguments {
         }
         Ok(ChosenCard { card, free_bytes, caveats, workspace_bytes: self.workspace })
     }
+
+    /// The host's RAM in a card's place, for `--device cpu`.
+    pub fn choose_host(&self) -> Result<ChosenCard, Failure> {
+        if self.gpu.is_some() || self.workspace > 0 {
+            let message = "--gpu and --workspace describe a card; leave them out with --device cpu";
+            return Err(Failure::bad_input("usage", message));
+        }
+        let available = memfit_launch::pool::available_ram_bytes();
+        let total_bytes = self.memory.or(available).ok_or_else(|| {
+            Failure::bad_input("no-memory", "this machine does not say how much RAM it has; give --memory")
+        })?;
+        let card = Card {
+            name: HOST_NAME.to_owned(),
+            driver_name: HOST_NAME.to_owned(),
+            capability: (0, 0),
+            multiprocessors: 0,
+            total_bytes,
+            overhead_bytes: self.overhead.unwrap_or(0),
+        };
+        let free_bytes = available.filter(|_| self.memory.is_none());
+        Ok(ChosenCard { card, free_bytes, caveats: Vec::new(), workspace_bytes: 0 })
+    }
 }
 
 impl ChosenCard {
@@ -88,7 +111,7 @@ impl ChosenCard {
         let memory_bytes = self.free_bytes.unwrap_or(self.card.total_bytes);
         let budget = Budget { memory_bytes, fraction, overhead_bytes: self.card.overhead_bytes };
         if budget.bytes() == 0 {
-            let next_step = if self.free_bytes.is_some() {
+            let next_step = if self.free_bytes.is_some() && self.card.name != HOST_NAME {
                 "free the card or name one with --gpu"
             } else {
                 "raise --memory"

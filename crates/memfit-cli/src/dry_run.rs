@@ -9,6 +9,7 @@ use crate::card::CardArguments;
 use crate::failure::{Exit, Failure};
 use crate::job::JobArguments;
 use crate::output::note;
+use crate::pool::AllocatorArgument;
 
 /// Caveats that every dry run has. The manual states them, and repeating them would bury the job's output.
 const ROUTINE_CAVEATS: &[&str] = &["overhead-estimated"];
@@ -16,6 +17,8 @@ const ROUTINE_CAVEATS: &[&str] = &["overhead-estimated"];
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  memfit dry-run --gpu t4 -- python train.py --batch-size 32")]
 pub struct Arguments {
+    #[command(flatten)]
+    allocator: AllocatorArgument,
     #[command(flatten)]
     card: CardArguments,
     #[command(flatten)]
@@ -26,7 +29,7 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let has_placeholder = arguments.job.command()?.placeholders() > 0;
     let card = arguments.card.choose()?;
     let budget = card.budget(1.0)?;
-    let session = arguments.job.session(&card.null_card(budget))?;
+    let session = arguments.allocator.session(&arguments.job, &card.null_card(budget))?;
     let DryRun { status, run } = memfit_launch::dry_run(session)?;
 
     if run.used_cuda {

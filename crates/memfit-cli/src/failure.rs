@@ -54,7 +54,7 @@ impl Failure {
         let advice = failure.hint.as_deref().unwrap_or(advice);
         let separator = if advice.is_empty() { "" } else { "; " };
         let message = format!(
-            "the job failed{circumstance} with {}, and not for lack of GPU memory{separator}{advice}",
+            "the job failed{circumstance} with {}, and not for lack of memory{separator}{advice}",
             failure.how
         );
         let mut failed = Self::new(Exit::JobFailed, "job-failed", message);
@@ -93,6 +93,7 @@ impl From<Error> for Failure {
         use memfit_sandbox::Error::{CannotExecute, CommandNotFound, NoProtection};
         let (exit, code) = match &error {
             Error::Refused { code, .. } => (Exit::BadInput, code.as_str()),
+            Error::NoTorch => (Exit::BadInput, "no-pytorch"),
             Error::NoCuda => (Exit::BadInput, "no-cuda"),
             Error::Sandbox(CommandNotFound(_) | CannotExecute { .. }) => {
                 (Exit::BadInput, "command-not-found")

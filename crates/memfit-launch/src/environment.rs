@@ -42,7 +42,7 @@ impl Environment {
         }
     }
 
-    fn prepend(&mut self, name: &str, entry: &Path) {
+    pub(crate) fn prepend(&mut self, name: &str, entry: &Path) {
         let mut list = entry.as_os_str().to_owned();
         // An empty entry would stand for the working directory.
         if let Some(users) = self.0.get(OsStr::new(name)).filter(|users| !users.is_empty()) {
@@ -50,5 +50,13 @@ impl Environment {
             list.push(users);
         }
         self.set(name, list);
+    }
+
+    pub(crate) fn append(&mut self, name: &str, entry: &Path) {
+        let list = self.0.entry(name.into()).or_default();
+        if !list.is_empty() {
+            list.push(":");
+        }
+        list.push(entry);
     }
 }

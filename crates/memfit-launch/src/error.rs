@@ -15,6 +15,11 @@ pub enum Error {
         "the job never used CUDA, so there is no GPU memory to measure; check that it moves its model to \"cuda\""
     )]
     NoCuda,
+    #[error(
+        "no PyTorch process reported back, so there are no tensors to measure; check that the job imports \
+         torch, without Python's -I, -E or -S option"
+    )]
+    NoTorch,
     #[error("the job called {0}, which the null GPU lacks, so memfit cannot answer; please report that name")]
     MissingFunction(String),
     #[error("no answer within {} s; allow more with --timeout", .0.as_secs_f64())]

@@ -7,6 +7,7 @@ mod error;
 mod installation;
 pub mod limit;
 mod output;
+pub mod pool;
 mod records;
 mod requests;
 mod run;

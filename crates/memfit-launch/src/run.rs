@@ -59,6 +59,7 @@ pub struct Run {
     pub ending: Ending,
     /// Where the probe left its recordings. It lasts as long as the session.
     pub folder: PathBuf,
+    /// Or, on the host pool, used PyTorch.
     pub used_cuda: bool,
     pub peaks: Peaks,
     pub coverage: Coverage,
@@ -116,6 +117,15 @@ impl Run {
                 Record::OutOfMemory(details) => run.ending = Ending::OutOfMemory(details.clone()),
                 _ => {}
             }
+        }
+        if session.on_host && summaries.len() > 1 {
+            run.add_caveat(Caveat::new(
+                "several-processes",
+                format!(
+                    "{} processes made tensors. Each had the whole limit, and the peaks are the largest one's.",
+                    summaries.len()
+                ),
+            ));
         }
         run.add_summaries(&summaries, on_card, status.is_some());
         for guess in &on_card.guesses {

@@ -14,9 +14,12 @@ use crate::installation::Installation;
 use crate::records::RunFolder;
 use crate::settings::Settings;
 use crate::signals::Signals;
-use crate::{Error, JobCommand};
+use crate::{Error, JobCommand, pool};
 
 pub(crate) const POLL: Duration = Duration::from_millis(10);
+
+/// The most of the available RAM that a real run without a limit may fill with tensors.
+const RAM_SHARE: f64 = 0.9;
 
 pub struct Session {
     pub(crate) command: JobCommand,
@@ -25,6 +28,8 @@ pub struct Session {
     pub(crate) signals: Signals,
     /// Variables that every run gets on top of the user's.
     variables: Vec<(String, String)>,
+    /// Runs are real, on the host pool, and the null card only holds their limit.
+    pub(crate) on_host: bool,
     started: Instant,
     timeout: Option<Duration>,
     runs: u32,
@@ -62,6 +67,7 @@ impl Session {
             sandbox,
             signals,
             variables,
+            on_host: false,
             started: Instant::now(),
             timeout,
             runs: 0,
@@ -71,6 +77,32 @@ impl Session {
 
     pub fn set_variable(&mut self, name: &str, value: &str) {
         self.variables.push((name.to_owned(), value.to_owned()));
+    }
+
+    /// Makes every run a real one on the CPU, whose tensors may fill what its card has free.
+    pub fn use_host_pool(&mut self) -> Result<(), Error> {
+        self.on_host = true;
+        self.set_variable("CUDA_VISIBLE_DEVICES", "");
+        self.link_hooks()
+    }
+
+    /// Makes memfit's pool PyTorch's CUDA allocator in every run.
+    pub fn use_cuda_pool(&mut self) -> Result<(), Error> {
+        self.set_variable(pool::CUDA_VARIABLE, "1");
+        self.link_hooks()
+    }
+
+    fn link_hooks(&mut self) -> Result<(), Error> {
+        let link = self.scratch.shared().join(pool::LIBRARY_FILE);
+        symlink(Installation::locate()?.library(pool::LIBRARY_FILE)?, &link)?;
+        self.set_variable(pool::LIBRARY_VARIABLE, &link.to_string_lossy());
+        Ok(())
+    }
+
+    fn host_limit_bytes(&self) -> u64 {
+        let card = self.card.spec();
+        let safe = pool::available_ram_bytes().map_or(u64::MAX, |bytes| (bytes as f64 * RAM_SHARE) as u64);
+        if card.overcommit { safe } else { card.total_bytes.saturating_sub(card.held_bytes) }
     }
 
     /// What the protection cannot do, which the user should hear before the job starts.
@@ -89,14 +121,20 @@ impl Session {
     pub(crate) fn new_run(&mut self, settings: Settings) -> Result<RunFolder, Error> {
         self.runs += 1;
         let shared = self.scratch.shared();
-        let settings = Settings { bytecode_folder: shared.join("bytecode"), ..settings };
+        let settings = Settings {
+            bytecode_folder: shared.join("bytecode"),
+            null_gpu: settings.null_gpu && !self.on_host,
+            host_pool: self.on_host,
+            host_limit_bytes: if self.on_host { self.host_limit_bytes() } else { 0 },
+            ..settings
+        };
         Ok(RunFolder::create(shared.join(format!("run-{}", self.runs)), &settings)?)
     }
 
     pub(crate) fn environment(&self, run: &RunFolder, null_gpu: bool) -> Environment {
         let mut environment = Environment::inherited();
         environment.add_probe(&self.probe_folder(), run.path());
-        if null_gpu {
+        if null_gpu && !self.on_host {
             let shared = self.scratch.shared();
             environment.add_null_gpu(&shared.join("lib"), &shared.join("card"));
         }

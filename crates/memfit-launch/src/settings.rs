@@ -54,6 +54,9 @@ impl TrialSettings {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Settings {
     pub null_gpu: bool,
+    /// The job runs for real on the host pool, and that is the memory to measure.
+    pub host_pool: bool,
+    pub host_limit_bytes: u64,
     /// `None` lets the job run undisturbed, out-of-memory errors included.
     pub trial: Option<TrialSettings>,
     /// Has the probe record everything that `explain` needs into the run's folder.

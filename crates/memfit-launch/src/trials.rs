@@ -76,6 +76,7 @@ impl Trials {
         }
         match run.ending {
             Ending::Failed(_) => self.settings = settings_before,
+            Ending::Fitted if !run.used_cuda && self.session.on_host => return Err(Error::NoTorch),
             Ending::Fitted if !run.used_cuda => return Err(Error::NoCuda),
             Ending::Fitted => self.settings.horizon = self.settings.horizon.or(run.horizon),
             Ending::OutOfMemory(_) => {}

@@ -8,6 +8,9 @@ use serde::Serialize;
 
 use crate::text;
 
+/// Stands in a card's place with `--device cpu`.
+pub const HOST_NAME: &str = "cpu";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
@@ -128,7 +131,7 @@ impl fmt::Display for FitReport {
         );
         let unlimited = if self.verdict == Verdict::Fits { "" } else { ", with no limit" };
         let mut rows = vec![
-            ("Card", self.gpu.clone()),
+            (if self.gpu == HOST_NAME { "Device" } else { "Card" }, self.gpu.clone()),
             ("Budget", arithmetic),
             ("Peak", peaks_line(self.peaks) + unlimited),
             ("Covered", text::coverage(self.coverage)),

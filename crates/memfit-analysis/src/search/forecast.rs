@@ -5,8 +5,7 @@
 
 use memfit_trace::Workload;
 
-use super::{Sample, align};
-use crate::capacity::play;
+use super::{Allocator, Sample, align};
 
 /// `constant + linear × batch + square × batch²`.
 #[derive(Clone, Copy, Debug)]
@@ -43,19 +42,20 @@ impl Curve {
 }
 
 pub struct Forecast<'a> {
+    allocator: Allocator,
     workload: Option<&'a Workload>,
     /// One for each allocation of the workload, or without a workload one for the peak.
     curves: Vec<Curve>,
 }
 
 impl<'a> Forecast<'a> {
-    pub fn new(smaller: &Sample, larger: &'a Sample) -> Self {
+    pub fn new(smaller: &Sample, larger: &'a Sample, allocator: Allocator) -> Self {
         let curve = |small: u64, large: u64| {
             Curve::through((smaller.batch as f64, small as f64), (larger.batch as f64, large as f64))
         };
         let (Some(small_workload), Some(workload)) = (&smaller.workload, &larger.workload) else {
             let peak = curve(smaller.peaks.peak_allocated_bytes, larger.peaks.peak_allocated_bytes);
-            return Self { workload: None, curves: vec![peak] };
+            return Self { allocator, workload: None, curves: vec![peak] };
         };
         let (small_sizes, sizes): (Vec<u64>, Vec<u64>) =
             (small_workload.sizes().collect(), workload.sizes().collect());
@@ -63,13 +63,13 @@ impl<'a> Forecast<'a> {
         let curves = std::iter::zip(partners, sizes)
             .map(|(partner, size)| partner.map_or(Curve::flat(size), |small| curve(small, size)))
             .collect();
-        Self { workload: Some(workload), curves }
+        Self { allocator, workload: Some(workload), curves }
     }
 
     pub fn fits(&self, batch: u64, budget_bytes: u64) -> bool {
         let Some(workload) = self.workload else {
             return self.curves.iter().all(|peak| peak.at(batch) <= budget_bytes);
         };
-        play(workload, budget_bytes, |allocation, _| self.curves[allocation].at(batch)).is_some()
+        self.allocator.fits(workload, budget_bytes, |allocation, _| self.curves[allocation].at(batch))
     }
 }

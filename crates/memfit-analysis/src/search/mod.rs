@@ -4,12 +4,14 @@
 //! next size run and refused.
 
 mod align;
+mod allocator;
 mod forecast;
 
 use std::collections::BTreeSet;
 
 use memfit_trace::{Peaks, Workload};
 
+pub use allocator::Allocator;
 use forecast::Forecast;
 
 /// Batch normalisation fails on a single sample.
@@ -95,6 +97,7 @@ pub enum Step {
 pub struct Search {
     candidates: Candidates,
     budget_bytes: u64,
+    allocator: Allocator,
     /// In rising order, since every trial is above the largest that has fitted.
     fitted: Vec<Sample>,
     smallest_failure: Option<u64>,
@@ -109,12 +112,19 @@ impl Search {
         Self {
             candidates,
             budget_bytes,
+            allocator: Allocator::default(),
             fitted: Vec::new(),
             smallest_failure: None,
             failures_in_a_row: 0,
             creeps_in_a_row: 0,
             trials: 0,
         }
+    }
+
+    /// Forecasts as for a job on `allocator`.
+    #[must_use]
+    pub fn under(self, allocator: Allocator) -> Self {
+        Self { allocator, ..self }
     }
 
     pub fn candidates(&self) -> Candidates {
@@ -192,7 +202,7 @@ impl Search {
     fn forecast(&self) -> Option<Forecast<'_>> {
         let (larger, rest) = self.fitted.split_last()?;
         let apart = rest.iter().rev().find(|sample| sample.batch <= larger.batch / 2);
-        Some(Forecast::new(apart.or(rest.first())?, larger))
+        Some(Forecast::new(apart.or(rest.first())?, larger, self.allocator))
     }
 
     fn guess(&self, low: u64, high: u64) -> u64 {

@@ -3,8 +3,7 @@
 use std::time::Instant;
 
 use indicatif::ProgressBar;
-use memfit_analysis::search::{Candidates, Outcome, Sample, Search, Step};
-use memfit_analysis::smallest_capacity;
+use memfit_analysis::search::{Allocator, Candidates, Outcome, Sample, Search, Step};
 use memfit_device::{Budget, MIB, Size};
 use memfit_launch::{CardSpec, Ending, PLACEHOLDER, Run, Trials};
 use memfit_report::fit::{Confirmation, FitReport, Limit, TrialRow, Verdict};
@@ -29,13 +28,14 @@ pub struct Fitting<'a> {
     trials: Trials,
     card: &'a ChosenCard,
     budget: Budget,
+    allocator: Allocator,
     rows: Vec<TrialRow>,
     progress: ProgressBar,
 }
 
 impl<'a> Fitting<'a> {
-    pub fn new(trials: Trials, card: &'a ChosenCard, budget: Budget) -> Self {
-        Self { trials, card, budget, rows: Vec::new(), progress: output::spinner() }
+    pub fn new(trials: Trials, card: &'a ChosenCard, budget: Budget, allocator: Allocator) -> Self {
+        Self { trials, card, budget, allocator, rows: Vec::new(), progress: output::spinner() }
     }
 
     /// Does the command fit as it stands?
@@ -49,7 +49,7 @@ impl<'a> Fitting<'a> {
     }
 
     pub fn search(&mut self, candidates: Candidates, min_is_users: bool) -> Result<Answer, Failure> {
-        let mut search = Search::new(candidates, self.budget.bytes());
+        let mut search = Search::new(candidates, self.budget.bytes()).under(self.allocator);
         let (mut best, mut smallest_refused): (Option<Run>, Option<(u64, Run)>) = (None, None);
         let mut first_failure = None;
         let outcome = loop {
@@ -157,7 +157,8 @@ impl<'a> Fitting<'a> {
         let unlimited = CardSpec { overcommit: true, ..self.card.null_card(self.budget) };
         let measured = self.trials.run(batch, &unlimited)?;
         let (run, needed) = if let Ending::Fitted = measured.ending {
-            let replayed = measured.workload.as_ref().map(smallest_capacity);
+            let replayed =
+                measured.workload.as_ref().map(|workload| self.allocator.smallest_capacity(workload));
             let needed = replayed.unwrap_or(measured.peaks.peak_reserved_bytes);
             (measured, needed)
         } else {

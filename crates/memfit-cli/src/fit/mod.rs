@@ -2,7 +2,8 @@
 
 mod fitting;
 
-use memfit_analysis::search::{Candidates, LARGEST_BATCH};
+use memfit_analysis::search::{Allocator, Candidates, LARGEST_BATCH};
+use memfit_device::{Budget, Size};
 use memfit_launch::{PLACEHOLDER, Run, Steps, Trials};
 use memfit_trace::Caveat;
 
@@ -10,6 +11,7 @@ use crate::card::CardArguments;
 use crate::failure::{Exit, Failure};
 use crate::job::{JobArguments, parse_steps};
 use crate::output::Format;
+use crate::pool::DeviceArguments;
 use fitting::Fitting;
 
 #[derive(clap::Args)]
@@ -36,6 +38,8 @@ pub struct Arguments {
     confirm: bool,
     #[command(flatten)]
     format: Format,
+    #[command(flatten)]
+    device: DeviceArguments,
     #[command(flatten)]
     card: CardArguments,
     #[command(flatten)]
@@ -84,18 +88,27 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     if arguments.confirm && arguments.card.gpu.is_some() {
         return Err(Failure::bad_input("usage", "--confirm runs on the local card; leave out --gpu"));
     }
-    let card = arguments.card.choose()?;
+    if arguments.confirm && arguments.device.is_cpu() {
+        return Err(Failure::bad_input("usage", "trials on the CPU are real already; leave out --confirm"));
+    }
+    let card = arguments.device.choose(&arguments.card)?;
     if arguments.confirm
         && let Err(reason) = memfit_device::LocalCard::first_visible()
     {
         return Err(Failure::bad_input("no-card", format!("{reason}; leave out --confirm")));
     }
     let budget = card.budget(arguments.fraction)?;
-    let session = arguments.job.session(&card.null_card(budget))?;
-    let warnings = session.warnings();
+    if arguments.device.is_cpu() {
+        check_ram_holds(budget)?;
+    }
+    let session = arguments.device.session(&arguments.job, &card.null_card(budget))?;
+    let mut warnings = session.warnings();
+    warnings.extend(arguments.device.allocator.caveat());
     let steps = arguments.steps.unwrap_or_default();
 
-    let mut fitting = Fitting::new(Trials::new(session, steps), &card, budget);
+    let on_pool = arguments.device.is_cpu() || arguments.device.allocator.is_memfit();
+    let allocator = if on_pool { Allocator::Pool } else { Allocator::Caching };
+    let mut fitting = Fitting::new(Trials::new(session, steps), &card, budget, allocator);
     let mut answer = match candidates {
         Some(candidates) => fitting.search(candidates, arguments.min.is_some())?,
         None => fitting.check()?,
@@ -108,6 +121,21 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let caveats = [coverage_caveats(&answer.run, steps), answer.run.caveats, card.caveats, warnings].concat();
     arguments.format.answer(&answer.report, &caveats);
     Ok(if answer.report.fits { Exit::Done } else { Exit::DoesNotFit })
+}
+
+/// Trials on the CPU really fill the budget.
+fn check_ram_holds(budget: Budget) -> Result<(), Failure> {
+    match memfit_launch::pool::available_ram_bytes() {
+        Some(available) if available < budget.bytes() => Err(Failure::bad_input(
+            "not-enough-ram",
+            format!(
+                "trials on the CPU are real, and this machine has {} available for a budget of {}; lower --memory",
+                Size(available),
+                Size(budget.bytes())
+            ),
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn coverage_caveats(run: &Run, steps: Steps) -> Vec<Caveat> {

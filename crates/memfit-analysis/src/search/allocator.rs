@@ -1,0 +1,51 @@
+//! Which allocator a job runs on, and so how a workload's need for memory is worked out.
+
+use memfit_device::MIB;
+use memfit_trace::{Request, Workload};
+
+use crate::capacity::{play, smallest_capacity};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Allocator {
+    /// PyTorch's own for CUDA.
+    #[default]
+    Caching,
+    /// memfit's, on the host or on a card.
+    Pool,
+}
+
+impl Allocator {
+    /// About the least memory in which the workload runs.
+    pub fn smallest_capacity(self, workload: &Workload) -> u64 {
+        match self {
+            Self::Caching => smallest_capacity(workload),
+            Self::Pool => pool_bytes(workload, |_, bytes| bytes),
+        }
+    }
+
+    /// `size` may change each allocation, given its number.
+    pub(super) fn fits(self, workload: &Workload, capacity: u64, size: impl Fn(usize, u64) -> u64) -> bool {
+        match self {
+            Self::Caching => play(workload, capacity, size).is_some(),
+            Self::Pool => pool_bytes(workload, size) <= capacity,
+        }
+    }
+}
+
+/// Near its limit the pool moves idle pages to where they are needed, so it holds little more than is live.
+fn pool_bytes(workload: &Workload, size: impl Fn(usize, u64) -> u64) -> u64 {
+    let (mut sizes, mut live, mut peak) = (Vec::new(), 0_u64, 0);
+    for request in &workload.requests {
+        match *request {
+            Request::Allocate { bytes, .. } => {
+                let bytes = size(sizes.len(), bytes);
+                sizes.push(bytes);
+                live = live.saturating_add(bytes);
+                peak = peak.max(live);
+            }
+            Request::Free { allocation } => live = live.saturating_sub(*sizes.get(allocation).unwrap_or(&0)),
+            Request::ReleaseCache => {}
+        }
+    }
+    peak.checked_next_multiple_of(2 * MIB).unwrap_or(u64::MAX)
+}
