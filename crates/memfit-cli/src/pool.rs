@@ -1,1 +1,0 @@
-//! The flags that put a job on memfit's pool.
