@@ -1,1 +1,7 @@
-//! Starts a job for real, under the limit library.
+//! Runs a job for real, within its share of each card.
+
+mod error;
+mod process;
+
+pub use error::RunError;
+pub use process::{HeldSignals, Job};
