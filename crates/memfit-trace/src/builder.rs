@@ -18,8 +18,6 @@ pub struct LiveBlock {
     pub block_bytes: u64,
     pub stream: u64,
     pub stack: StackId,
-    /// Its tensor has died, and it waits for another stream.
-    pub awaiting_free: bool,
 }
 
 /// Each call that records adds exactly one event. The recording may begin mid-run.
@@ -51,10 +49,7 @@ impl DeviceBuilder {
 
     pub fn allocate(&mut self, extent: Extent, stack: StackId) -> AllocationId {
         let id = self.add(extent, stack, false);
-        if let Some(unfreed) = self.live.insert(extent.address, id) {
-            // Its free went unrecorded. Where the tensor was seen to die, nothing is lost.
-            self.free_in_retrospect(unfreed);
-        }
+        self.trace.outline.inconsistent |= self.live.insert(extent.address, id).is_some();
         self.trace.events.push(Event::Allocate(id));
         id
     }
@@ -91,16 +86,13 @@ impl DeviceBuilder {
 
     /// Ends a recording that began with an empty allocator.
     pub fn finish(mut self) -> DeviceTrace {
-        let mut held = Held::default();
-        for (action, extent) in self.trace.segment_events() {
-            self.trace_consistent(held.apply(action.takes(), action, extent));
-        }
-        self.trace.outline.end = held.0.into_values().collect();
+        self.trace.outline.end = self.trace.segments_at(self.position());
         self.trace
     }
 
     /// Ends a recording whose final state is known, and works back from there to its start.
     pub fn finish_at(mut self, mut segments: Vec<Segment>, blocks: &[LiveBlock]) -> DeviceTrace {
+        let mut consistent = true;
         for block in blocks {
             let id = self.live.remove(&block.address).unwrap_or_else(|| {
                 let extent = Extent { address: block.address, size: block.bytes, stream: block.stream };
@@ -108,27 +100,18 @@ impl DeviceBuilder {
             });
             let allocation = &mut self.trace.allocations[id as usize];
             allocation.block_bytes = block.block_bytes;
-            let agrees = allocation.bytes == block.bytes;
-            self.trace_consistent(agrees);
+            consistent &= allocation.bytes == block.bytes;
         }
-        self.trace_consistent(self.live.is_empty());
 
         segments.sort_by_key(|segment| segment.address);
-        let mut held = Held(segments.iter().map(|segment| (segment.address, *segment)).collect());
-        for (action, extent) in self.trace.segment_events().into_iter().rev() {
-            self.trace_consistent(held.apply(!action.takes(), action, extent));
+        let mut held = Held::new(&segments);
+        for (action, extent) in self.trace.segment_events().rev() {
+            consistent &= held.apply(!action.takes(), action, extent);
         }
+        self.trace.outline.inconsistent |= !(consistent && self.live.is_empty());
         self.trace.outline.start = held.0.into_values().collect();
         self.trace.outline.end = segments;
         self.trace
-    }
-
-    fn trace_consistent(&mut self, consistent: bool) {
-        self.trace.outline.inconsistent |= !consistent;
-    }
-
-    fn free_in_retrospect(&mut self, _unfreed: AllocationId) {
-        self.trace_consistent(false);
     }
 
     fn add(&mut self, extent: Extent, stack: StackId, predates: bool) -> AllocationId {
@@ -151,21 +134,33 @@ impl DeviceBuilder {
 }
 
 impl DeviceTrace {
-    fn segment_events(&self) -> Vec<(SegmentAction, Extent)> {
-        (self.events.iter())
-            .filter_map(|event| match *event {
-                Event::Segment(action, extent) => Some((action, self.extents[extent as usize])),
-                _ => None,
-            })
-            .collect()
+    /// The segments held just before an event, by address.
+    pub fn segments_at(&self, event: EventIndex) -> Vec<Segment> {
+        let mut held = Held::new(&self.outline.start);
+        for event in self.events.iter().take(event as usize) {
+            if let Event::Segment(action, extent) = *event {
+                held.apply(action.takes(), action, self.extents[extent as usize]);
+            }
+        }
+        held.0.into_values().collect()
+    }
+
+    pub fn segment_events(&self) -> impl DoubleEndedIterator<Item = (SegmentAction, Extent)> {
+        self.events.iter().filter_map(|event| match *event {
+            Event::Segment(action, extent) => Some((action, self.extents[extent as usize])),
+            _ => None,
+        })
     }
 }
 
 /// The segments held at one moment, by address.
-#[derive(Default)]
 struct Held(BTreeMap<u64, Segment>);
 
 impl Held {
+    fn new(segments: &[Segment]) -> Self {
+        Self(segments.iter().map(|segment| (segment.address, *segment)).collect())
+    }
+
     /// Adds or removes the extent. False if that makes no sense.
     fn apply(&mut self, add: bool, action: SegmentAction, extent: Extent) -> bool {
         let Extent { address, size, stream } = extent;
@@ -176,14 +171,17 @@ impl Held {
             let segment = Segment { address, size, stream, small, expandable, private: false };
             return self.0.insert(address, segment).is_none();
         }
-        let mut removed = 0;
+        if end == address {
+            return false;
+        }
+        let mut removed = 0u64;
         while let Some((_, &segment)) = self.0.range(..end).next_back() {
             let segment_end = segment.address.saturating_add(segment.size);
             if segment_end <= address {
                 break;
             }
             self.0.remove(&segment.address);
-            removed += segment_end.min(end) - segment.address.max(address);
+            removed = removed.saturating_add(segment_end.min(end) - segment.address.max(address));
             for (from, to) in [(segment.address, address), (end, segment_end)] {
                 if from < to {
                     self.0.insert(from, Segment { address: from, size: to - from, ..segment });

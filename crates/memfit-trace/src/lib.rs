@@ -1,14 +1,22 @@
-//! What a run recorded, as plain data.
+//! What a run recorded, as plain data, and the files that hold it.
 
 mod builder;
+mod check;
+mod error;
 mod evidence;
+mod input;
+mod saved;
+mod snapshot;
 mod stacks;
 mod summary;
 mod trace;
 mod workload;
 
 pub use builder::{DeviceBuilder, LiveBlock};
+pub use error::ReadError;
 pub use evidence::{Evidence, FindingKind, Needless};
+pub use input::{Input, open, read, read_file};
+pub use saved::{MAGIC, write};
 pub use stacks::{Frame, StackId, Stacks};
 pub use summary::{Caveat, Coverage, Peaks};
 pub use trace::{

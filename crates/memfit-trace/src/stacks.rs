@@ -1,7 +1,7 @@
 //! Call stacks, each stored once.
 
-use std::collections::HashMap;
-
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,21 +16,14 @@ pub type StackId = u32;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stacks {
-    pub(crate) frames: Vec<Frame>,
+    frames: IndexSet<Frame, RandomState>,
     /// Positions in `frames`, innermost first.
-    pub(crate) stacks: Vec<Box<[u32]>>,
-    frame_ids: HashMap<Frame, u32>,
-    stack_ids: HashMap<Box<[u32]>, StackId>,
+    stacks: IndexSet<Box<[u32]>, RandomState>,
 }
 
 impl Default for Stacks {
     fn default() -> Self {
-        Self {
-            frames: Vec::new(),
-            stacks: vec![Box::default()],
-            frame_ids: HashMap::new(),
-            stack_ids: HashMap::from([(Box::default(), 0)]),
-        }
+        Self { frames: IndexSet::default(), stacks: [Box::default()].into_iter().collect() }
     }
 }
 
@@ -42,25 +35,16 @@ impl Stacks {
     }
 
     pub(crate) fn intern_frame(&mut self, frame: Frame) -> u32 {
-        *self.frame_ids.entry(frame).or_insert_with_key(|frame| {
-            self.frames.push(frame.clone());
-            self.frames.len() as u32 - 1
-        })
+        self.frames.insert_full(frame).0 as u32
     }
 
     pub(crate) fn intern_ids(&mut self, frames: &[u32]) -> StackId {
-        if let Some(id) = self.stack_ids.get(frames) {
-            return *id;
-        }
-        let id = self.stacks.len() as StackId;
-        self.stacks.push(frames.into());
-        self.stack_ids.insert(frames.into(), id);
-        id
+        self.stacks.insert_full(frames.into()).0 as StackId
     }
 
     /// Every frame, once.
-    pub fn frames(&self) -> &[Frame] {
-        &self.frames
+    pub fn frames(&self) -> impl Iterator<Item = &Frame> {
+        self.frames.iter()
     }
 
     /// Every stack in the order of their numbers, as positions in [`Self::frames`].
@@ -70,6 +54,6 @@ impl Stacks {
 
     /// Innermost first.
     pub fn get(&self, stack: StackId) -> impl Iterator<Item = &Frame> {
-        self.stacks.get(stack as usize).into_iter().flatten().map(|frame| &self.frames[*frame as usize])
+        self.stacks.get_index(stack as usize).into_iter().flatten().map(|frame| &self.frames[*frame as usize])
     }
 }
