@@ -7,5 +7,5 @@ mod size;
 
 pub use budget::Budget;
 pub use cards::{Card, UnknownCard};
-pub use local::{LocalCard, NoLocalCard};
+pub use local::{LocalCard, Machine, NoLocalCard};
 pub use size::{GIB, KIB, MIB, Size, SizeError, parse_size};

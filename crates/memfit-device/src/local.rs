@@ -9,6 +9,10 @@ use crate::cards::Card;
 pub struct LocalCard {
     pub card: Card,
     pub uuid: String,
+    /// Its number in `nvidia-smi`.
+    pub index: u32,
+    /// Its number in a job started from here, unless `CUDA_VISIBLE_DEVICES` hides it.
+    pub ordinal: Option<usize>,
     pub free_bytes: u64,
     /// The table's card that lent its multiprocessor count and overhead, if this one is not listed.
     pub modelled_on: Option<String>,
@@ -26,25 +30,50 @@ pub enum NoLocalCard {
     Unreadable(#[from] NvmlError),
 }
 
+/// This machine's driver, open for questions.
+pub struct Machine(Nvml);
+
+impl Machine {
+    pub fn open() -> Result<Self, NoLocalCard> {
+        Nvml::init().map(Self).map_err(|error| match error {
+            NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded => NoLocalCard::NoDriver,
+            other => other.into(),
+        })
+    }
+
+    /// Every card, in the order of `nvidia-smi`.
+    pub fn cards(&self) -> Result<Vec<LocalCard>, NoLocalCard> {
+        let read = |index| LocalCard::read(&self.0.device_by_index(index)?, index);
+        let mut cards = (0..self.0.device_count()?).map(read).collect::<Result<Vec<_>, _>>()?;
+        let uuids: Vec<String> = cards.iter().map(|card| card.uuid.clone()).collect();
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES")
+            .map_or_else(|_| (0..cards.len()).collect(), |list| listed(&list, &uuids));
+        for (ordinal, index) in visible.into_iter().enumerate() {
+            cards[index].ordinal.get_or_insert(ordinal);
+        }
+        // The null GPU lists its lone card under every number up to the one that a job picked.
+        cards.reverse();
+        cards.dedup_by(|one, other| one.uuid == other.uuid);
+        cards.reverse();
+        if cards.is_empty() { Err(NoLocalCard::NoCard) } else { Ok(cards) }
+    }
+
+    /// The processes that compute on any card. In a container these may be the host's ids.
+    pub fn process_ids(&self) -> Vec<u32> {
+        let devices = (0..self.0.device_count().unwrap_or(0)).flat_map(|index| self.0.device_by_index(index));
+        let processes = devices.flat_map(|device| device.running_compute_processes().unwrap_or_default());
+        processes.map(|process| process.pid).collect()
+    }
+}
+
 impl LocalCard {
     /// The card that a job would get as `cuda:0`.
     pub fn first_visible() -> Result<Self, NoLocalCard> {
-        let nvml = Nvml::init().map_err(|error| match error {
-            NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded => NoLocalCard::NoDriver,
-            other => other.into(),
-        })?;
-        let devices = (0..nvml.device_count()?).map(|index| nvml.device_by_index(index));
-        let devices = devices.collect::<Result<Vec<_>, _>>()?;
-        let uuids = devices.iter().map(Device::uuid).collect::<Result<Vec<_>, _>>()?;
-        let index = match std::env::var("CUDA_VISIBLE_DEVICES") {
-            _ if devices.is_empty() => return Err(NoLocalCard::NoCard),
-            Ok(list) => first_listed(&list, &uuids).ok_or(NoLocalCard::Hidden(list))?,
-            Err(_) => 0,
-        };
-        Ok(Self::read(&devices[index])?)
+        let first = Machine::open()?.cards()?.into_iter().find(|card| card.ordinal == Some(0));
+        first.ok_or_else(|| NoLocalCard::Hidden(std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default()))
     }
 
-    fn read(device: &Device) -> Result<Self, NvmlError> {
+    fn read(device: &Device, index: u32) -> Result<Self, NvmlError> {
         let driver_name = device.name()?;
         let capability = device.cuda_compute_capability()?;
         let capability = (capability.major as u32, capability.minor as u32);
@@ -60,20 +89,24 @@ impl LocalCard {
         Ok(Self {
             card: Card { driver_name, capability, total_bytes, ..known },
             uuid: device.uuid()?,
+            index,
+            ordinal: None,
             free_bytes: memory.free.min(total_bytes),
             modelled_on,
         })
     }
 }
 
-/// The first entry of `CUDA_VISIBLE_DEVICES`, which is an index or the start of a UUID.
-fn first_listed(list: &str, uuids: &[String]) -> Option<usize> {
-    let entry = list.split(',').next()?.trim();
-    if entry.starts_with("GPU-") {
-        uuids.iter().position(|uuid| uuid.starts_with(entry))
-    } else {
-        entry.parse().ok().filter(|index| *index < uuids.len())
-    }
+/// The cards in `CUDA_VISIBLE_DEVICES`, each an index or the start of a UUID, up to the first that is neither.
+fn listed(list: &str, uuids: &[String]) -> Vec<usize> {
+    let named = |entry: &str| {
+        if entry.starts_with("GPU-") {
+            uuids.iter().position(|uuid| uuid.starts_with(entry))
+        } else {
+            entry.parse().ok().filter(|index| *index < uuids.len())
+        }
+    };
+    list.split(',').map(str::trim).map_while(named).collect()
 }
 
 #[cfg(test)]
@@ -83,10 +116,10 @@ mod tests {
     #[test]
     fn visible_devices_pick_by_index_or_uuid() {
         let uuids = ["GPU-aa11".to_owned(), "GPU-bb22".to_owned()];
-        assert_eq!(first_listed("1,0", &uuids), Some(1));
-        assert_eq!(first_listed("GPU-bb", &uuids), Some(1));
+        assert_eq!(listed("1, 0", &uuids), [1, 0]);
+        assert_eq!(listed("GPU-bb,-1,0", &uuids), [1]);
         for hidden in ["", "-1", "2", "GPU-cc"] {
-            assert_eq!(first_listed(hidden, &uuids), None, "{hidden}");
+            assert_eq!(listed(hidden, &uuids), [0; 0], "{hidden}");
         }
     }
 }
