@@ -99,6 +99,12 @@ impl<T: Copy> In<T> {
     }
 }
 
+impl In<u8> {
+    pub fn offset(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
 impl In<c_char> {
     pub fn text(self) -> Result<String> {
         require(!self.0.is_null())?;

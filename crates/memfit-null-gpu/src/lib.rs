@@ -21,3 +21,4 @@ mod process;
 mod runtime;
 mod status;
 mod visible;
+mod xla;

@@ -144,6 +144,31 @@ extern "C" fn nvmlDeviceGetMigMode(handle: Handle) -> Status {
     index_of(handle).and(Err(NOT_SUPPORTED))
 }
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Field {
+    number: u32,
+    scope: u32,
+    times: [u64; 2],
+    value_type: u32,
+    status: Status,
+    value: u64,
+}
+
+/// The card has no links to others, and knows no other field.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetFieldValues(handle: Handle, count: u32, fields: Out<Field>) -> Status {
+    const LINK_COUNT: u32 = 91;
+    const UNSIGNED_INT: u32 = 1;
+    index_of(handle)?;
+    let mut answers = fields.input().get_all(count as usize).or(Err(INVALID_ARGUMENT))?;
+    for field in &mut answers {
+        let status = if field.number == LINK_COUNT { Ok(()) } else { Err(NOT_SUPPORTED) };
+        *field = Field { value_type: UNSIGNED_INT, status, value: 0, ..*field };
+    }
+    fields.set_all(&answers).or(Err(INVALID_ARGUMENT))
+}
+
 /// Total, free and used bytes.
 fn figures(handle: Handle) -> Result<[u64; 3]> {
     let (total, free) = (process().card.spec().total_bytes, process().card.free_bytes(device_of(handle)?));

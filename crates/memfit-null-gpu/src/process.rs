@@ -12,6 +12,7 @@ use memfit_null_card::{CARD_VARIABLE, NullCard};
 use crate::driver::{callbacks::Callbacks, context::Contexts, memory::Memory, streams::Streams};
 use crate::libraries::Objects;
 use crate::status::{NOT_INITIALIZED, Result};
+use crate::xla::Regions;
 
 /// The code with which `memfit dry-run` reports a failure of its own.
 const EXIT_CODE: i32 = 125;
@@ -26,6 +27,7 @@ pub struct Process {
     pub callbacks: Callbacks,
     pub objects: Guarded<Objects>,
     pub guessed: Guarded<Vec<&'static str>>,
+    pub regions: Guarded<Regions>,
 }
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
@@ -73,6 +75,7 @@ fn start() -> Process {
         callbacks: Callbacks::default(),
         objects: Guarded::default(),
         guessed: Guarded::default(),
+        regions: Guarded::default(),
     }
 }
 

@@ -67,7 +67,7 @@ fn fill(target: usize, pattern: &[u8], count: usize) -> Status {
 // The values arrive in whole registers, and the runtime passes an `int` for one byte.
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemsetD8_v2(target: usize, value: u32, count: usize) -> Status {
+pub extern "C" fn cuMemsetD8_v2(target: usize, value: u32, count: usize) -> Status {
     fill(target, &value.to_le_bytes()[..1], count)
 }
 

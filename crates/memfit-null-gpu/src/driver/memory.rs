@@ -10,11 +10,11 @@ use super::virtual_memory::VirtualMemory;
 use crate::abi::{Handle, Out};
 use crate::address_space::{AddressSpace, GRANULE};
 use crate::contents::PAGE;
-use crate::guesses;
 use crate::process::{process, stop};
 use crate::status::{
     ALREADY_REGISTERED, INVALID_VALUE, NOT_REGISTERED, OUT_OF_MEMORY, Result, Status, require,
 };
+use crate::{guesses, xla};
 
 pub const ALIGNMENT: usize = 512;
 
@@ -73,13 +73,17 @@ pub fn memory() -> Result<MutexGuard<'static, Memory>> {
 
 pub fn charge(device: usize, bytes: usize) -> Status {
     match process().card.charge(device, bytes as u64) {
-        Ok(true) => Ok(()),
+        Ok(true) => {
+            xla::note_taken(device, bytes);
+            Ok(())
+        }
         Ok(false) => Err(OUT_OF_MEMORY),
         Err(error) => stop(&format!("cannot use the null card: {error}")),
     }
 }
 
 pub fn refund(device: usize, bytes: usize) {
+    xla::note_given_back(device, bytes);
     process().card.refund(device, bytes as u64);
 }
 
@@ -157,7 +161,7 @@ impl Memory {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemAlloc_v2(address: Out<usize>, bytes: usize) -> Status {
+pub extern "C" fn cuMemAlloc_v2(address: Out<usize>, bytes: usize) -> Status {
     let context = context::current()?;
     let device = on_card(ordinal_of(context))?;
     require(bytes > 0)?;
@@ -192,7 +196,7 @@ extern "C" fn cuMemAllocManaged(address: Out<usize>, bytes: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemFree_v2(address: usize) -> Status {
+pub extern "C" fn cuMemFree_v2(address: usize) -> Status {
     let accepts = |kind| matches!(kind, Kind::Plain | Kind::Pooled { .. } | Kind::Managed);
     if address == 0 { Ok(()) } else { memory()?.free(address, accepts) }
 }

@@ -8,6 +8,7 @@ mod graphs;
 pub mod kernels;
 mod lookup;
 pub mod memory;
+mod modules;
 pub mod pointers;
 mod pools;
 pub mod streams;

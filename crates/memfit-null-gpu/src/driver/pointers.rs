@@ -23,6 +23,9 @@ fn write_attribute(value: Out<usize>, attribute: u32, address: usize, region: Op
         8 => number(&|region| (region.kind == Kind::Managed).into()),
         9 => number(&|region| ordinal_of(region.context)),
         12 => word(&|region| region.bytes),
+        13 => number(&|_| 1),
+        // The kinds of handle that it can be exported as, and whether a network card can reach it.
+        14 | 15 => number(&|_| 0),
         17 => word(&|region| if let Kind::Pooled { pool } = region.kind { pool } else { 0 }),
         _ => missing(&format!("cuPointerGetAttribute (attribute {attribute})")),
     }

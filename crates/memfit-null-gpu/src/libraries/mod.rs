@@ -18,21 +18,21 @@ use crate::status::{INVALID_VALUE, Result, Status};
 #[derive(Default)]
 pub struct Objects(HashMap<Handle, Box<dyn Any + Send>>);
 
-fn store(handle: Handle, object: impl Any + Send) -> Status {
+pub fn store(handle: Handle, object: impl Any + Send) -> Status {
     process().objects.lock().0.insert(handle, Box::new(object));
     Ok(())
 }
 
-fn change<T: Any, R>(handle: Handle, change: impl FnOnce(&mut T) -> R) -> Result<R> {
+pub fn change<T: Any, R>(handle: Handle, change: impl FnOnce(&mut T) -> R) -> Result<R> {
     let mut objects = process().objects.lock();
     objects.0.get_mut(&handle).and_then(|object| object.downcast_mut()).map(change).ok_or(INVALID_VALUE)
 }
 
-fn load<T: Any + Clone>(handle: Handle) -> Result<T> {
+pub fn load<T: Any + Clone>(handle: Handle) -> Result<T> {
     change(handle, |object: &mut T| object.clone())
 }
 
-fn forget(handle: Handle) -> Status {
+pub fn forget(handle: Handle) -> Status {
     process().objects.lock().0.remove(&handle);
     Ok(())
 }

@@ -1,10 +1,12 @@
 //! NCCL, as if every other rank held the same data as this one. Reductions return that data unchanged.
 
+use std::cell::RefCell;
+
 use memfit_null_card::MAX_DEVICES;
 
 use super::{forget, load, store};
 use crate::abi::{Handle, Out, new_handle};
-use crate::driver::copies::cuMemcpy;
+use crate::driver::copies::{cuMemcpy, cuMemsetD8_v2};
 use crate::guesses;
 use crate::status::{Result, Status, require};
 
@@ -31,6 +33,16 @@ fn bytes(count: usize, data_type: u32) -> usize {
         6 | 9 => 2,
         _ => 1,
     })
+}
+
+/// One rank's part. Large ones are weights or gradients, which steer nothing and come by the gigabyte.
+fn pass_on(target: usize, source: usize, bytes: usize) -> Status {
+    const LARGEST_KEPT: usize = 1 << 20;
+    if bytes <= LARGEST_KEPT || target == source {
+        cuMemcpy(target, source, bytes)
+    } else {
+        cuMemsetD8_v2(target, 0, bytes)
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -60,10 +72,15 @@ extern "C" fn ncclCommUserRank(communicator: Handle, rank: Out<u32>) -> Status {
     rank.set(load::<Communicator>(communicator)?.rank)
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitRankScalable(communicator: Out<Handle>, ranks: u32, rank: u32) -> Status {
+    communicator.set(join(ranks, rank)?)
+}
+
 /// Also reduces and broadcasts, where a rank that is not the root may leave out one buffer.
 #[unsafe(no_mangle)]
 extern "C" fn ncclAllReduce(source: usize, target: usize, count: usize, data_type: u32) -> Status {
-    if source == 0 || target == 0 { Ok(()) } else { cuMemcpy(target, source, bytes(count, data_type)) }
+    if source == 0 || target == 0 { Ok(()) } else { pass_on(target, source, bytes(count, data_type)) }
 }
 
 #[unsafe(no_mangle)]
@@ -76,5 +93,103 @@ extern "C" fn ncclAllGather(
 ) -> Status {
     let bytes = bytes(count, data_type);
     let mut ranks = 0..load::<Communicator>(communicator)?.ranks as usize;
-    ranks.try_for_each(|rank| cuMemcpy(target + rank * bytes, source, bytes))
+    ranks.try_for_each(|rank| pass_on(target + rank * bytes, source, bytes))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGather(
+    source: usize,
+    target: usize,
+    count: usize,
+    data_type: u32,
+    root: u32,
+    communicator: Handle,
+) -> Status {
+    let is_root = load::<Communicator>(communicator)?.rank == root;
+    if is_root { ncclAllGather(source, target, count, data_type, communicator) } else { Ok(()) }
+}
+
+/// Every rank sends this one the part that it would send itself.
+#[unsafe(no_mangle)]
+extern "C" fn ncclAlltoAll(
+    source: usize,
+    target: usize,
+    count: usize,
+    data_type: u32,
+    communicator: Handle,
+) -> Status {
+    let own_part = load::<Communicator>(communicator)?.rank as usize * bytes(count, data_type);
+    ncclAllGather(source + own_part, target, count, data_type, communicator)
+}
+
+/// Calls between `ncclGroupStart` and `ncclGroupEnd`. PyTorch builds a gather from one broadcast for each
+/// rank, and an exchange from sends and receives, so what this rank gave stands for what the others did.
+#[derive(Default)]
+struct Group {
+    depth: u32,
+    /// Address and size, of what this rank last gave and of what it is to be given.
+    given: Option<(usize, usize)>,
+    awaited: Vec<(usize, usize)>,
+}
+
+thread_local! {
+    static GROUP: RefCell<Group> = RefCell::default();
+}
+
+fn note_in_group(buffer: (usize, usize), is_given: bool) {
+    GROUP.with_borrow_mut(|group| match group.depth {
+        0 => {}
+        _ if is_given => group.given = Some(buffer),
+        _ => group.awaited.push(buffer),
+    });
+}
+
+#[unsafe(no_mangle)]
+#[expect(clippy::unnecessary_wraps, reason = "NCCL's signature")]
+extern "C" fn ncclGroupStart() -> Status {
+    GROUP.with_borrow_mut(|group| group.depth += 1);
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGroupEnd() -> Status {
+    let group = GROUP.take();
+    match group {
+        Group { depth: 2.., .. } => GROUP.set(Group { depth: group.depth - 1, ..group }),
+        Group { given: Some((source, given_bytes)), awaited, .. } => {
+            for (target, bytes) in awaited {
+                cuMemcpy(target, source, bytes.min(given_bytes))?;
+            }
+        }
+        Group { .. } => {}
+    }
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclBroadcast(
+    source: usize,
+    target: usize,
+    count: usize,
+    data_type: u32,
+    root: u32,
+    communicator: Handle,
+) -> Status {
+    let is_root = load::<Communicator>(communicator)?.rank == root;
+    note_in_group((target, bytes(count, data_type)), is_root);
+    if is_root { ncclAllReduce(source, target, count, data_type) } else { Ok(()) }
+}
+
+#[unsafe(no_mangle)]
+#[expect(clippy::unnecessary_wraps, reason = "NCCL's signature")]
+extern "C" fn ncclSend(source: usize, count: usize, data_type: u32) -> Status {
+    note_in_group((source, bytes(count, data_type)), true);
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+#[expect(clippy::unnecessary_wraps, reason = "NCCL's signature")]
+extern "C" fn ncclRecv(target: usize, count: usize, data_type: u32) -> Status {
+    note_in_group((target, bytes(count, data_type)), false);
+    Ok(())
 }
