@@ -1,0 +1,399 @@
+//! Names the cause of a failure from its figures, with the arithmetic and what to do next.
+
+use memfit_device::{GIB, MIB, Size};
+
+use crate::wordings::{Form, Message};
+use crate::{Cause, Diagnosis, Framework, Memory};
+
+/// More than any one device has.
+const IMPLAUSIBLE: u64 = 1024 * GIB;
+/// The most that a CUDA context and its libraries usually take.
+const LARGEST_CONTEXT: u64 = 1536 * MIB;
+/// Allocators ask the driver for more than they were asked for, and the driver keeps some back.
+const DRIVER_SLACK: u64 = 64 * MIB;
+const LARGEST_XPU_BUFFER: u64 = 4 * GIB;
+
+struct Verdict {
+    cause: Cause,
+    summary: String,
+    arithmetic: Vec<String>,
+}
+
+fn verdict(cause: Cause, summary: &str, arithmetic: String) -> Verdict {
+    Verdict { cause, summary: summary.to_owned(), arithmetic: vec![arithmetic] }
+}
+
+pub fn diagnose(message: &Message, messages: u64) -> Diagnosis {
+    let card = Card::of(message);
+    let verdict = too_large(message)
+        .or_else(|| card.as_ref().map(Card::verdict))
+        .unwrap_or_else(|| from_few_figures(message));
+    Diagnosis {
+        framework: message.framework,
+        memory: message.memory,
+        device: message.device,
+        requested_bytes: message.requested,
+        total_bytes: message.total,
+        allocated_bytes: message.allocated,
+        cached_bytes: card.as_ref().and_then(|card| card.cached),
+        outside_bytes: card.as_ref().and_then(Card::outside),
+        free_bytes: message.free,
+        limit_bytes: card.as_ref().and_then(Card::limit),
+        cause: verdict.cause,
+        summary: verdict.summary,
+        arithmetic: verdict.arithmetic,
+        next_steps: next_steps(verdict.cause, message).iter().map(|&step| step.to_owned()).collect(),
+        line: message.line,
+        messages,
+    }
+}
+
+fn too_large(message: &Message) -> Option<Verdict> {
+    let requested = message.requested.filter(|_| message.form != Form::Program)?;
+    let arithmetic = match message.total {
+        Some(total) if requested > total => {
+            format!("The request of {} is more than the whole {}.", Size(requested), Size(total))
+        }
+        None if requested >= IMPLAUSIBLE => {
+            format!(
+                "The request of {} is over 1 TiB, more than any GPU and most hosts have.",
+                Size(requested)
+            )
+        }
+        _ => return None,
+    };
+    Some(verdict(
+        Cause::SingleAllocation,
+        "One allocation is too large, even with nothing else in memory.",
+        arithmetic,
+    ))
+}
+
+fn from_few_figures(message: &Message) -> Verdict {
+    let requested = Size(message.requested.unwrap_or(0));
+    if let (Form::Program, Some(total)) = (message.form, message.total) {
+        let arithmetic = format!("Its buffers need {requested}, and the device has {}.", Size(total));
+        return verdict(
+            Cause::LiveTensors,
+            "The compiled program needs more than the device has.",
+            arithmetic,
+        );
+    }
+    if message.limit.is_some() && message.total.is_none() {
+        let arithmetic =
+            format!("The request of {requested} would have gone past the process's memory fraction.");
+        return verdict(Cause::Capped, "The job reached a cap that was set for it.", arithmetic);
+    }
+    if let (Memory::Tpu, Some(free)) = (message.memory, message.free)
+        && free >= requested.0
+    {
+        let arithmetic = format!("{} is free, and yet {requested} did not fit.", Size(free));
+        return verdict(Cause::Fragmentation, "There is enough memory, but not in one piece.", arithmetic);
+    }
+    let arithmetic = match (message.requested, message.free) {
+        (Some(_), Some(free)) => format!("The request was {requested}, with {} free.", Size(free)),
+        (Some(_), None) => format!("The request was {requested}. The message does not say what was in use."),
+        (None, _) if message.form == Form::Library => {
+            "A library such as cuBLAS or cuDNN found no room for itself, and printed no sizes.".to_owned()
+        }
+        (None, _) => "The message gives no size for the request.".to_owned(),
+    };
+    let summary =
+        format!("The job ran out of {}, and the message does not say what held it.", message.memory.name());
+    let mut verdict = verdict(Cause::Unknown, &summary, arithmetic);
+    if let Some(program) = message.program {
+        verdict.arithmetic.push(format!("The compiled program needs {} in all.", Size(program)));
+    }
+    if message.form == Form::Warning {
+        verdict.arithmetic.push("This line is a warning: the job may have gone on with less.".to_owned());
+    }
+    verdict
+}
+
+/// A message that gives the request, the total and what tensors hold.
+struct Card<'a> {
+    message: &'a Message,
+    requested: u64,
+    total: u64,
+    allocated: u64,
+    cached: Option<u64>,
+}
+
+impl<'a> Card<'a> {
+    fn of(message: &'a Message) -> Option<Self> {
+        // Keeps sums and percentages far from overflow.
+        let bounded = |bytes: Option<u64>| bytes.map(|bytes| bytes.min(1 << 54));
+        let (total, allocated) = (bounded(message.total)?.max(1), bounded(message.allocated)?);
+        let in_pool = total.saturating_sub(allocated).saturating_sub(message.free.unwrap_or(0));
+        let cached = if message.total_is_pool { Some(in_pool) } else { bounded(message.cached) };
+        Some(Self { message, requested: bounded(message.requested)?, total, allocated, cached })
+    }
+
+    fn percent(&self, bytes: u64) -> u64 {
+        (bytes * 100 + self.total / 2) / self.total
+    }
+
+    fn share(&self, bytes: u64) -> String {
+        format!("{} ({}%)", Size(bytes), self.percent(bytes))
+    }
+
+    fn free(&self) -> u64 {
+        self.message.free.unwrap_or(0).min(self.total)
+    }
+
+    fn reserved(&self) -> u64 {
+        self.allocated + self.cached.unwrap_or(0)
+    }
+
+    fn need(&self) -> u64 {
+        self.allocated + self.requested
+    }
+
+    fn need_sum(&self) -> String {
+        format!(
+            "{} in tensors + {} requested = {}",
+            Size(self.allocated),
+            Size(self.requested),
+            Size(self.need())
+        )
+    }
+
+    fn limit(&self) -> Option<u64> {
+        self.message.limit.filter(|&limit| limit > 0 && limit < self.total)
+    }
+
+    fn outside(&self) -> Option<u64> {
+        let is_known = self.message.free.is_some() && !self.message.total_is_pool;
+        is_known.then(|| (self.total - self.free()).saturating_sub(self.reserved()))
+    }
+
+    /// All that this process holds. In a container it is listed under the host's id, like a stranger.
+    fn own(&self) -> Option<u64> {
+        let could_be_own = self.message.processes.iter().filter(|&&held| held >= self.reserved());
+        self.message.own.or_else(|| could_be_own.min().copied())
+    }
+
+    fn verdict(&self) -> Verdict {
+        if let Some(capped) = self.capped() {
+            return capped;
+        }
+        if self.need() <= self.total {
+            if let Some(refused) = self.refused_with_room() {
+                return refused;
+            }
+            let candidates = [self.fragmented(), self.other_processes(), self.other_libraries()];
+            if let Some((_, largest)) = candidates.into_iter().flatten().max_by_key(|(bytes, _)| *bytes) {
+                return largest;
+            }
+        }
+        self.full()
+    }
+
+    fn capped(&self) -> Option<Verdict> {
+        let limit = self.limit()?;
+        let has_room = self.free() >= self.requested;
+        let past_limit = self.need() > limit && self.need() <= self.total && self.percent(limit) < 90;
+        let cache_tips_it = has_room && self.reserved() + self.requested + DRIVER_SLACK > limit;
+        let cache_is_the_story = self.need() <= limit && self.cached.unwrap_or(0) * 10 >= limit;
+        if cache_tips_it && cache_is_the_story {
+            return Some(self.fragmentation());
+        }
+        (past_limit || cache_tips_it).then(|| {
+            let cache = Size(self.cached.unwrap_or(0));
+            let arithmetic = format!(
+                "{}, with {cache} of cache, against the {} allowed. The card has {} free.",
+                self.need_sum(),
+                Size(limit),
+                Size(self.free())
+            );
+            verdict(Cause::Capped, "The job reached a cap that was set below the card's size.", arithmetic)
+        })
+    }
+
+    /// The driver refused although the figures leave room.
+    fn refused_with_room(&self) -> Option<Verdict> {
+        if self.free() < self.requested + DRIVER_SLACK || self.percent(self.need()) >= 80 {
+            return None;
+        }
+        let arithmetic =
+            format!("{} was free, and yet {} was refused.", Size(self.free()), Size(self.requested));
+        Some(if self.message.total_is_pool {
+            let arithmetic = format!(
+                "The pool was {} below its limit, and yet the card refused {}.",
+                Size(self.free()),
+                Size(self.requested)
+            );
+            verdict(
+                Cause::OtherProcess,
+                "Something else took the memory that the job counted on.",
+                arithmetic,
+            )
+        } else if self.message.memory == Memory::Xpu && self.requested >= LARGEST_XPU_BUFFER {
+            verdict(
+                Cause::SingleAllocation,
+                "One allocation is over the driver's limit of 4 GiB.",
+                arithmetic,
+            )
+        } else {
+            let summary = "The card had room, so the limit lies elsewhere: host RAM, the page file or a shared GPU's quota.";
+            verdict(Cause::Unknown, summary, arithmetic)
+        })
+    }
+
+    fn fragmented(&self) -> Option<(u64, Verdict)> {
+        let cached = self.cached?;
+        let least = if self.percent(self.need()) < 90 || self.requested * 20 >= self.total { 5 } else { 10 };
+        (cached + self.free() >= self.requested && self.percent(cached) >= least)
+            .then(|| (cached, self.fragmentation()))
+    }
+
+    fn fragmentation(&self) -> Verdict {
+        let arithmetic = format!(
+            "{} is reserved but unused and {} is free: enough for the {} requested. Tensors hold {}.",
+            self.share(self.cached.unwrap_or(0)),
+            Size(self.free()),
+            Size(self.requested),
+            self.share(self.allocated)
+        );
+        verdict(
+            Cause::Fragmentation,
+            "There is enough memory, but the cache holds it in pieces too small.",
+            arithmetic,
+        )
+    }
+
+    fn other_processes(&self) -> Option<(u64, Verdict)> {
+        // Where the cache is not printed, it cannot be told from a neighbour.
+        let outside = self.outside().filter(|_| self.cached.is_some())?;
+        let (total, free) = (Size(self.total), Size(self.free()));
+        let (others, arithmetic) = if let Some(own) = self.own() {
+            let others = (self.total - self.free()).saturating_sub(own);
+            let sum = format!("{total} - {} in this process - {free} free", Size(own));
+            (self.percent(others) >= 10)
+                .then(|| (others, format!("{sum} = {} in others.", self.share(others))))?
+        } else {
+            let others = outside.saturating_sub(LARGEST_CONTEXT.min(self.total / 4));
+            let is_large =
+                self.percent(others) >= 15 && (outside > LARGEST_CONTEXT || self.percent(outside) > 60);
+            let sum = format!(
+                "{total} - {} reserved - {free} free = {}",
+                Size(self.reserved()),
+                self.share(outside)
+            );
+            is_large
+                .then(|| (others, format!("{sum} outside the allocator, far more than a context takes.")))?
+        };
+        (others + self.free() >= self.requested).then(|| {
+            (others, verdict(Cause::OtherProcess, "Another process holds much of the card.", arithmetic))
+        })
+    }
+
+    fn other_libraries(&self) -> Option<(u64, Verdict)> {
+        let held = match self.message.memory {
+            Memory::Mps => self.outside()?,
+            _ => self.own()?.min(self.total).saturating_sub(self.reserved()),
+        };
+        let dominates = held > self.allocated && held > LARGEST_CONTEXT && self.percent(held) >= 25;
+        (dominates && held + self.free() >= self.requested).then(|| {
+            let arithmetic = format!(
+                "Tensors hold {}, and the rest of this process {}.",
+                self.share(self.allocated),
+                self.share(held)
+            );
+            let summary = "Most of the memory is held in this same process, outside PyTorch's allocator.";
+            (held, verdict(Cause::OtherProcess, summary, arithmetic))
+        })
+    }
+
+    fn full(&self) -> Verdict {
+        let (sum, total) = (self.need_sum(), Size(self.total));
+        let whole = if self.message.total_is_pool { "the allocator's limit of" } else { "the total of" };
+        let mut arithmetic = vec![if self.need() > self.total {
+            format!("{sum}, more than {whole} {total}.")
+        } else {
+            format!("{sum}, which is {}% of {whole} {total}.", self.percent(self.need()))
+        }];
+        if let Some(outside) = self.outside().filter(|&outside| outside > 0 && self.need() <= self.total) {
+            arithmetic.push(format!(
+                "The context, libraries and anything else on the device take {}.",
+                Size(outside)
+            ));
+        }
+        if let Some(cached) = self.cached {
+            arithmetic.push(format!("Unused cache is {}, so it is not the main cause.", self.share(cached)));
+        }
+        let rest_is_unexplained = self.cached.is_none() && self.message.memory != Memory::Mps;
+        let (cause, summary) = if self.percent(self.requested) >= 85 && self.percent(self.allocated) < 10 {
+            (Cause::SingleAllocation, "One allocation asks for nearly the whole card.")
+        } else if rest_is_unexplained && self.percent(self.need()) < 70 {
+            (Cause::Unknown, "Tensors do not fill the card, and the message does not say what does.")
+        } else {
+            (Cause::LiveTensors, "The job's own tensors fill the memory.")
+        };
+        Verdict { cause, summary: summary.to_owned(), arithmetic }
+    }
+}
+
+fn next_steps(cause: Cause, message: &Message) -> Vec<&'static str> {
+    const SMALLER: &str =
+        "Lower the batch size or the sequence length, or use mixed precision or checkpointing.";
+    const LOOK: &str =
+        "Look at the card while the job runs (`memfit top`, or the vendor's tool) for other processes.";
+    const EXPLAIN: &str = "`memfit explain -- COMMAND` shows what holds the memory, and needs no GPU.";
+    const FIT: &str = "`memfit fit -- COMMAND --batch-size {batch}` finds the largest batch that fits.";
+    let has_dry_run = message.framework == Framework::PyTorch && message.memory == Memory::Gpu;
+    let mut steps = match (cause, message.framework, message.memory) {
+        (Cause::SingleAllocation, ..) => vec![
+            "Check the shapes at the traceback's last line for an unintended broadcast or a wrong size. \
+             If they are right, compute it in chunks.",
+        ],
+        (_, _, Memory::Host) => vec![
+            "This is host RAM, so a larger GPU will not help. Load less at once, use fewer loader workers, \
+             or raise the job's RAM limit.",
+        ],
+        (Cause::Fragmentation, Framework::PyTorch, Memory::Gpu) => vec![
+            "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (on ROCm, PYTORCH_HIP_ALLOC_CONF). \
+             `empty_cache()` will not help: PyTorch tried that before it failed.",
+        ],
+        (Cause::Fragmentation, Framework::TensorFlow, Memory::Gpu) => {
+            vec!["Set TF_GPU_ALLOCATOR=cuda_malloc_async."]
+        }
+        (Cause::Fragmentation, Framework::Jax, Memory::Gpu) => {
+            vec!["Keep preallocation on, or set XLA_PYTHON_CLIENT_ALLOCATOR=platform, which is slower."]
+        }
+        (Cause::Fragmentation, ..) => {
+            vec!["Pad inputs to a few fixed shapes, so that freed blocks can be used again."]
+        }
+        (Cause::Capped, ..) => vec![
+            "Raise the fraction given to `set_per_process_memory_fraction` or in PYTORCH_CUDA_ALLOC_CONF, \
+             or lower the batch size to stay within it.",
+        ],
+        (Cause::OtherProcess, _, Memory::Mps) => vec![
+            "Metal's own buffers grow with each new input shape: use fixed shapes, and call `torch.mps.empty_cache()`.",
+        ],
+        (Cause::OtherProcess, ..) => vec![
+            "Find the holder with `memfit top` or the vendor's tool. Stop it, or choose another card with \
+             CUDA_VISIBLE_DEVICES.",
+            "TensorFlow and JAX take most of a card once they start, even inside this process.",
+        ],
+        (Cause::Unknown, _, Memory::Gpu | Memory::Xpu | Memory::Npu) => vec![LOOK, SMALLER],
+        (Cause::LiveTensors | Cause::Unknown, ..) => vec![SMALLER],
+    };
+    match (cause, message.framework, message.memory) {
+        (Cause::LiveTensors, ..) if has_dry_run => steps.extend([FIT, EXPLAIN]),
+        (Cause::Fragmentation | Cause::Unknown, ..) if has_dry_run => steps.push(EXPLAIN),
+        (Cause::LiveTensors | Cause::Unknown, Framework::Jax, Memory::Gpu) => {
+            steps.push("JAX takes 75% of the card unless XLA_PYTHON_CLIENT_MEM_FRACTION says more.");
+        }
+        (Cause::LiveTensors | Cause::SingleAllocation, ..) if message.total_is_pool => steps.push(
+            "The limit is what the allocator took at its start. If it is far below the card's size, \
+             another process was there first.",
+        ),
+        (Cause::Unknown, Framework::TensorFlow, Memory::Gpu) => {
+            steps
+                .push("Give the whole log if there is more: the `Limit` and `InUse` lines settle the cause.");
+        }
+        _ => {}
+    }
+    steps
+}

@@ -1,0 +1,248 @@
+//! Each wording gives its figures and cause, however the log was saved or pasted.
+
+use memfit_error_log::{Cause, Diagnosis, Framework, LogError, Memory, diagnose};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::Value;
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+/// A message and the `out_of_memory` keys that it must give.
+struct Sample {
+    text: String,
+    expected: (String, Option<u64>, Option<u64>, String),
+}
+
+fn keys(diagnosis: &Diagnosis) -> (String, Option<u64>, Option<u64>, String) {
+    let framework = diagnosis.framework.name().to_lowercase();
+    (framework, diagnosis.requested_bytes, diagnosis.total_bytes, diagnosis.cause.code().to_owned())
+}
+
+fn own_samples() -> Vec<Sample> {
+    let size = |text: &str| (text != "-").then(|| memfit_device::parse_size(text).unwrap());
+    let samples = include_str!("messages.txt").split("\n== ").skip(1).map(|sample| {
+        let (header, text) = sample.split_once('\n').unwrap();
+        let words: Vec<_> = header.split(' ').collect();
+        let expected = (words[0].to_owned(), size(words[1]), size(words[2]), words[3].to_owned());
+        Sample { text: text.trim_end().to_owned(), expected }
+    });
+    samples.collect()
+}
+
+/// The project's messages, and the collected ones where `MEMFIT_SHARED` gives them.
+fn samples() -> Vec<Sample> {
+    let mut samples = own_samples();
+    if let Ok(shared) = std::env::var("MEMFIT_SHARED") {
+        for line in std::fs::read_to_string(format!("{shared}/data/oom-messages.jsonl")).unwrap().lines() {
+            let row: Value = serde_json::from_str(line).unwrap();
+            let text = |value: &Value| value.as_str().unwrap().to_owned();
+            let expect = &row["expect"];
+            let (requested, total) = (expect["requested_bytes"].as_u64(), expect["total_bytes"].as_u64());
+            let expected = (text(&row["framework"]), requested, total, text(&expect["cause"]));
+            samples.push(Sample { text: text(&row["text"]), expected });
+        }
+    }
+    samples
+}
+
+#[track_caller]
+fn check(sample: &Sample, log: impl AsRef<[u8]>) {
+    let found = diagnose(log.as_ref()).map(|diagnosis| keys(&diagnosis));
+    assert_eq!(found.as_ref(), Ok(&sample.expected), "in:\n{}", String::from_utf8_lossy(log.as_ref()));
+}
+
+fn wrapped(text: &str, width: usize) -> Vec<String> {
+    let pieces = |line: &str| -> Vec<String> {
+        line.chars().collect::<Vec<_>>().chunks(width).map(String::from_iter).collect()
+    };
+    text.lines().flat_map(pieces).collect()
+}
+
+fn framed(lines: &[String], (left, right): (&str, &str)) -> String {
+    lines.iter().flat_map(|line| [left, line, right, "\n"]).collect()
+}
+
+const FRAMES: [(&str, &str); 22] = [
+    ("", "\r"),
+    ("[rank3]: ", ""),
+    ("[default0]:[rank0]: ", ""),
+    ("12: ", ""),
+    ("node07: ", ""),
+    ("[1,5]<stderr>:", ""),
+    ("> > ", ""),
+    ("│ ", "   │"),
+    ("| ", " |"),
+    ("\x1b[1;31m", "\x1b[0m"),
+    ("^[[31m", "^[[0m"),
+    ("2031-02-03T04:05:06.7891234Z ", ""),
+    ("2031-02-03 04:05:06,789 - trainer - ERROR - ", ""),
+    ("2031-02-03 04:05:06.789 | ERROR    | app:run:12 - ", ""),
+    ("Feb  3 04:05:06 box python[812]: ", ""),
+    ("\x1b[36m(Worker pid=77)\x1b[0m ERROR 02-03 04:05:06 [core.py:11] ", ""),
+    ("E0203 04:05:06.789000 4242 runner.py:88] ", ""),
+    ("trainer-1  | ", ""),
+    ("81.5s 204 ", ""),
+    ("    \"", "\\n\","),
+    ("{\"log\":\"", "\\n\",\"stream\":\"stderr\",\"time\":\"2031-02-03T04:05:06Z\"}"),
+    ("my odd launcher> ", ""),
+];
+
+fn encodings(text: &str) -> Vec<Vec<u8>> {
+    let marked = format!("\u{feff}{text}");
+    let mut all =
+        vec![marked.clone().into_bytes(), text.chars().map(|c| u8::try_from(c).unwrap_or(b'?')).collect()];
+    for text in [text, &marked] {
+        all.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
+        all.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
+    }
+    all
+}
+
+#[test]
+fn every_message_gives_its_figures_in_every_encoding() {
+    for sample in samples() {
+        check(&sample, &sample.text);
+        for log in encodings(&format!("Époque 3 ━━━━\r\n{}", sample.text.replace(' ', "\u{a0}"))) {
+            check(&sample, log);
+        }
+        let quoted = Value::from(format!("\x1b[31m{}\x1b[0m", sample.text)).to_string();
+        check(&sample, format!("{{\"error\": {quoted}}}"));
+        check(&sample, Value::from(quoted).to_string());
+    }
+}
+
+#[test]
+fn wrapping_at_any_width_changes_nothing() {
+    for sample in samples() {
+        for width in 1..=130 {
+            check(&sample, wrapped(&sample.text, width).join("\n"));
+        }
+    }
+}
+
+#[test]
+fn prefixes_and_borders_change_nothing() {
+    for sample in samples() {
+        for (frame, width) in FRAMES.into_iter().flat_map(|frame| [(frame, 37), (frame, 1000)]) {
+            check(&sample, framed(&wrapped(&sample.text, width), frame));
+        }
+    }
+}
+
+#[test]
+fn interleaved_ranks_are_read_apart() {
+    let samples = own_samples();
+    let (first, second) = (wrapped(&samples[0].text, 30), wrapped(&samples[1].text, 30));
+    let line = |lines: &[String], index: usize| lines.get(index).cloned().unwrap_or_default();
+    let pairs =
+        (0..30).map(|index| format!("[rank0]: {}\n[rank1]: {}\n", line(&first, index), line(&second, index)));
+    let log = pairs.collect::<Vec<_>>().concat();
+    check(&samples[1], &log);
+    assert_eq!(diagnose(log.as_bytes()).unwrap().messages, 2);
+}
+
+#[test]
+fn the_last_message_with_figures_wins_wherever_it_lies() {
+    let samples = own_samples();
+    let frame = "  File \"train.py\", line 7, in step\n    if \"CUDA out of memory\" in str(error):\n";
+    assert_eq!(diagnose(frame.as_bytes()), Err(LogError::NoMessage));
+    // The message crosses the boundary between two searched pieces.
+    for frames in (505..605).step_by(3) {
+        let (above, below) = (frame.repeat(frames), frame.repeat(100));
+        let log =
+            format!("{}\n{above}{}\n{below}CUDA error: out of memory", samples[0].text, samples[1].text);
+        let diagnosis = diagnose(log.as_bytes()).unwrap();
+        assert_eq!(keys(&diagnosis), samples[1].expected);
+        assert_eq!((diagnosis.line, diagnosis.messages), (2 * frames as u64 + 2, 2));
+    }
+}
+
+#[test]
+fn statistics_far_below_their_report_still_count() {
+    let chunks = "I bfc_allocator.cc:1089] InUse at 7f3bdf000b00 of size 256 next 5\n".repeat(3000);
+    let log = format!(
+        "Allocator (GPU_1_bfc) ran out of memory trying to allocate 1.00GiB (rounded to {GIB})\n{chunks}\
+         Stats:\nLimit: {}\nInUse: {}\nMaxInUse: 9\n",
+        8 * GIB,
+        7 * GIB + MIB
+    );
+    let found = diagnose(log.as_bytes()).unwrap();
+    assert_eq!(
+        (found.framework, found.device, found.cause),
+        (Framework::TensorFlow, Some(1), Cause::LiveTensors)
+    );
+    assert_eq!(
+        found.arithmetic[0],
+        "7.00 GiB in tensors + 1.00 GiB requested = 8.00 GiB, more than the allocator's limit of 8.00 GiB."
+    );
+}
+
+#[test]
+fn host_ram_is_told_from_the_card() {
+    let found =
+        diagnose(b"DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes.").unwrap();
+    assert_eq!(found.memory, Memory::Host);
+    assert!(found.next_steps[0].contains("host RAM"));
+}
+
+#[test]
+fn logs_without_a_message_say_why() {
+    assert_eq!(diagnose(b" \n"), Err(LogError::Empty));
+    assert_eq!(diagnose(b"epoch 1\nKilled\n"), Err(LogError::HostMemory));
+    assert_eq!(diagnose(b"ValueError: limit: 3, in use: none\n"), Err(LogError::NoMessage));
+    assert_eq!(diagnose(&(0..=255).collect::<Vec<u8>>()), Err(LogError::NotText));
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_mix_of_wrapping_frame_and_encoding_reads_alike(
+        sample in any::<prop::sample::Index>(), width in 12..200usize, frame in 0..FRAMES.len(), encoding in 0..6usize,
+    ) {
+        let samples = own_samples();
+        let sample = sample.get(&samples);
+        check(sample, &encodings(&framed(&wrapped(&sample.text, width), FRAMES[frame]))[encoding]);
+    }
+
+    #[test]
+    fn damaged_messages_never_panic(
+        sample in any::<prop::sample::Index>(),
+        edits in prop::collection::vec((any::<prop::sample::Index>(), "[0-9]{1,24}|[ -~]{0,3}|\\PC"), 0..12),
+    ) {
+        let mut log = sample.get(&own_samples()).text.clone().into_bytes();
+        for (place, text) in edits {
+            let place = place.index(log.len());
+            log.splice(place..=place, text.bytes());
+        }
+        if let Ok(diagnosis) = diagnose(&log) {
+            prop_assert!(!diagnosis.arithmetic.is_empty() && !diagnosis.next_steps.is_empty());
+        }
+    }
+
+    #[test]
+    fn the_cause_agrees_with_the_figures(
+        [allocated, cached, others, free] in prop::array::uniform4(0..20_000u64), requested in 1..30_000u64,
+    ) {
+        let total = allocated + cached + others + free + 500;
+        let log = format!(
+            "CUDA out of memory. Tried to allocate {requested}.00 MiB. GPU 0 has a total capacity of {total}.00 MiB \
+             of which {free}.00 MiB is free. Including non-PyTorch memory, this process has {}.00 MiB memory in use. \
+             Of the allocated memory {allocated}.00 MiB is allocated by PyTorch, and {cached}.00 MiB is reserved by \
+             PyTorch but unallocated.",
+            allocated + cached + 500
+        );
+        let found = diagnose(log.as_bytes()).unwrap();
+        prop_assert_eq!(found.outside_bytes, Some((others + 500) * MIB));
+        let holds = match found.cause {
+            Cause::Fragmentation => cached + free >= requested,
+            Cause::OtherProcess => others + free >= requested,
+            Cause::SingleAllocation => requested * 100 >= total * 84,
+            Cause::LiveTensors => requested <= total && (allocated + requested) * 3 > total,
+            Cause::Unknown => free > requested,
+            Cause::Capped => false,
+        };
+        prop_assert!(holds, "{found:?}");
+    }
+}
