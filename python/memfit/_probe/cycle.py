@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from . import channel, ending, loaders, memory, trainers
 from .growth import Growth
+from .pool import trial
 from .progress import Progress
 
 _progress: Progress | None = None
@@ -45,8 +46,8 @@ def install() -> None:
 
 
 def _on_cuda_start() -> None:
-    current, trial = progress(), channel.setting("trial")
-    if trial:
+    current = progress()
+    if channel.setting("trial"):
         if not channel.setting("explain"):
             memory.record_requests()
         memory.on_out_of_memory(
@@ -59,6 +60,8 @@ def _send_summary(stopped: bool) -> None:
         return
     current = progress()
     _step_growth.warn("step")
+    if memory.on_host():
+        trial.say_what_is_outside()
     channel.send(
         "summary",
         peaks=memory.peaks(),
@@ -71,6 +74,7 @@ def _send_summary(stopped: bool) -> None:
         shapes_varied=current.shapes_varied,
         watches_out_of_memory=memory.watches_out_of_memory(),
     )
+    memory.check_refusals()
 
 
 def _shapes(value: Any, depth: int = 0) -> Iterator[tuple[int, ...]]:
@@ -104,6 +108,7 @@ def _before_forward(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict
     # Losses, metrics and data transforms are modules too, and recomputation is part of backward.
     if next(module.parameters(), None) is None or torch._C._current_graph_task_id() != -1:
         return
+    memory.check_refusals()
     current = progress()
     if current.is_inference_loop():
         current.note_peak(memory.peak_bytes())
@@ -126,6 +131,7 @@ def _hook_backward() -> None:
     def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
         # Reentrant checkpoints run a backward inside the backward.
         if torch._C._current_graph_task_id() == -1 and not torch.compiler.is_compiling():
+            memory.check_refusals()
             current = progress()
             if current.seen_enough_training(evaluation_may_follow=False):
                 ending.stop()
@@ -150,6 +156,7 @@ def _hook_optimizers() -> None:
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():
             return
+        memory.check_refusals()
         current = progress()
         steps_before = current.optimizer_steps
         current.on_optimizer_step(id(optimizer))

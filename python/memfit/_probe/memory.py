@@ -1,4 +1,4 @@
-"""Reads PyTorch's allocator: its peaks, its requests, and the moment it runs out."""
+"""Reads PyTorch's allocator, or memfit's pool in its place: its peaks, its requests, and the moment it runs out."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from . import channel, ending
+from . import channel, ending, pool
+from .pool import job, trial
 
 _C: Any = torch._C
 _PEAKS = {
@@ -23,9 +24,25 @@ _ACTIONS = {"alloc": 0, "free_completed": 1, "segment_free": 2, "segment_unmap":
 
 _peaks_before_reset: dict[int, dict[str, int]] = {}
 _start_callbacks: list[Callable[[], None]] = []
+_on_refusal: Callable[[int], None] | None = None
+
+
+def on_host() -> bool:
+    """Whether the memory to measure is the host pool's, as with `--device cpu`."""
+    return bool(channel.setting("host_pool"))
+
+
+def _on_pool() -> bool:
+    return on_host() or job.ON_CUDA
+
+
+def _pool_device() -> int | None:
+    return None if on_host() else _fullest_device()
 
 
 def install() -> None:
+    if on_host():
+        return
     reset_peaks = _C._cuda_resetPeakMemoryStats
 
     def remember_then_reset(device: int) -> None:
@@ -42,22 +59,43 @@ def install() -> None:
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:
-    _start_callbacks.append(callback)
+    """On the host there is nothing to wait for: it is called now, and again in a forked trial."""
+    if on_host():
+        callback()
+        channel.on_connect(callback)
+    else:
+        _start_callbacks.append(callback)
 
 
 def on_out_of_memory(callback: Callable[[int], None]) -> None:
     """Calls `callback(requested_bytes)` before PyTorch raises, so a job cannot hide the error."""
-    if watches_out_of_memory():
+    global _on_refusal
+    if _on_pool():
+        _on_refusal = callback
+    elif watches_out_of_memory():
         _C._cuda_attach_out_of_memory_observer(lambda _device, requested, *_: callback(requested))
 
 
+def check_refusals() -> None:
+    """The pool never calls Python, so its refusals are looked for as each phase begins, and at the end."""
+    global _on_refusal
+    if _on_refusal is not None and in_use():
+        figures = pool.statistics(_pool_device())
+        if figures.refusals:
+            callback, _on_refusal = _on_refusal, None
+            callback(figures.refused_bytes)
+
+
 def watches_out_of_memory() -> bool:
-    """Only PyTorch's own caching allocator has observers and a history."""
-    return bool(_C._cuda_getAllocatorBackend() == "native")
+    """Other allocators than these two have no observers and no history."""
+    return _on_pool() or bool(_C._cuda_getAllocatorBackend() == "native")
 
 
 def record_requests() -> None:
-    if watches_out_of_memory():
+    if _on_pool():
+        trial.record(_MOST_EVENTS, _pool_device())
+        ending.before_end(_save_pool_requests)
+    elif watches_out_of_memory():
         torch.cuda.memory._record_memory_history("all", None, "python", _MOST_EVENTS)
         ending.before_end(lambda _stopped: _save_requests())
 
@@ -65,10 +103,12 @@ def record_requests() -> None:
 def in_use() -> bool:
     """Whether this process, and not the parent that forked it, has started CUDA."""
     cuda: Any = torch.cuda
-    return bool(cuda.is_initialized())
+    return trial.is_jobs_process() if on_host() else bool(cuda.is_initialized())
 
 
 def live_bytes() -> int:
+    if on_host():
+        return pool.statistics().requested_bytes
     return _statistic(_statistics(_fullest_device()), "requested_bytes", "current") if in_use() else 0
 
 
@@ -77,6 +117,9 @@ def peak_bytes() -> int:
 
 
 def peaks() -> dict[str, int]:
+    if on_host():
+        figures = pool.statistics()
+        return dict(zip(_PEAKS, (figures.peak_requested_bytes, figures.peak_live_bytes, figures.peak_held_bytes)))
     return _device_peaks(_fullest_device())
 
 
@@ -121,6 +164,16 @@ def _save_requests() -> None:
                 del words[-4:]
         if event["action"] in _ACTIONS:
             words.extend((_ACTIONS[event["action"]], event["addr"], event["size"], event["stream"]))
+    _send_requests(words)
+
+
+def _save_pool_requests(_stopped: bool) -> None:
+    words = trial.requests(_pool_device()) if in_use() else None
+    if words:
+        _send_requests(words)
+
+
+def _send_requests(words: array.array[int]) -> None:
     name = f"requests-{os.getpid()}.bin"
     with open(channel.path(name), "wb") as file:
         words.tofile(file)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from types import ModuleType
 
-from . import bytecode, channel, ending, guards, ranks, warm
+from . import bytecode, channel, ending, frameworks, guards, ranks, warm
 from .imports import when_imported
 
 
@@ -19,11 +19,12 @@ def start() -> None:
     guards.install()
     ranks.install()
     ending.install()
+    frameworks.install()
     when_imported("torch", _attach_to_torch)
     warm.start()
 
 
-def _attach_to_torch(torch: ModuleType) -> None:
+def _check_build(torch: ModuleType) -> None:
     if torch.version.cuda is None:
         build = "a ROCm" if getattr(torch.version, "hip", None) else "a CPU-only"
         ending.refuse(
@@ -37,6 +38,15 @@ def _attach_to_torch(torch: ModuleType) -> None:
             f"the job's torch {torch.__version__} is built for CUDA {torch.version.cuda}; "
             "install torch 2.5 or later built for CUDA 12 or 13",
         )
+
+
+def _attach_to_torch(torch: ModuleType) -> None:
+    if channel.setting("host_pool"):
+        from .pool import trial
+
+        trial.install_on_host()
+    else:
+        _check_build(torch)
 
     from . import cycle, memory
 

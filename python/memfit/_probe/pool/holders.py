@@ -1,0 +1,136 @@
+"""Finds, as a script ends, the variable that holds each live block.
+
+It follows references outwards from the user's globals, then from threads and libraries, and stops
+as soon as what is left is too small to be a leak. It calls none of the job's code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from ..libraries import is_library_path
+
+_LEAST_LEAK_BYTES = 64 * 1024
+_MOST_OBJECTS = 4_000_000
+_LEAVES = frozenset((int, float, str, bytes, bool, type(None), ModuleType))
+
+Owners = dict[int, dict[str, Any]]
+
+
+def find(sizes: dict[int, int]) -> tuple[Owners, bool]:
+    """The role and holder of blocks by address, and whether the search came to its end."""
+    search = _Search(sizes)
+    no_overrides: Any = torch._C.DisableTorchFunction
+    with warnings.catch_warnings(), no_overrides():
+        warnings.simplefilter("ignore")
+        for holder, value in _roots():
+            if search.unexplained_bytes < min(_LEAST_LEAK_BYTES, search.total_bytes // 100 + 1):
+                return search.owners(), True
+            if not search.follow(holder, value):
+                return search.owners(), False
+        for value in gc.get_objects():
+            if issubclass(type(value), torch.Tensor):
+                search.note(value, holder=None)
+    return search.owners(), True
+
+
+def _roots() -> Iterator[tuple[str, Any]]:
+    modules = [(name, vars(module)) for name, module in _modules()]
+    for name, variables in sorted(modules, key=lambda item: item[0] != "__main__"):
+        file = variables.get("__file__")
+        if name == "__main__" or (isinstance(file, str) and "_probe" not in name and not is_library_path(file)):
+            prefix = "" if name == "__main__" else f"{name}."
+            # Models first, so that a parameter is named after its model and not its optimizer.
+            for key, value in sorted(variables.items(), key=lambda item: _rank(item[1])):
+                yield f"{prefix}{key}", value
+    for top in sys._current_frames().values():
+        frame: Any = top
+        while frame is not None and frame.f_globals is not globals():
+            yield f"a thread in {frame.f_code.co_name}", list(frame.f_locals.values())
+            frame = frame.f_back
+    for name, variables in modules:
+        yield name, list(variables.values())
+
+
+def _modules() -> list[tuple[str, ModuleType]]:
+    return [item for item in list(sys.modules.items()) if issubclass(type(item[1]), ModuleType)]
+
+
+def _rank(value: Any) -> int:
+    """Containers go before tensors, since a loop's variable also names the last item of a growing list."""
+    kinds = (torch.nn.Module, (list, dict), torch.optim.Optimizer, torch.Tensor, (type, FunctionType))
+    return next((rank for rank, kind in enumerate(kinds) if issubclass(type(value), kind)), 2)
+
+
+class _Search:
+    def __init__(self, sizes: dict[int, int]) -> None:
+        self._sizes = sizes
+        self.total_bytes = self.unexplained_bytes = sum(sizes.values())
+        self._holders: dict[int, str | None] = {}
+        self._roles: dict[int, str] = {}
+        # A module's globals are roots of their own. Objects are kept, so that their ids stay theirs.
+        self._seen: dict[int, Any] = {id(vars(module)): module for _, module in _modules()}
+        self._array_type = getattr(sys.modules.get("numpy"), "ndarray", ())
+
+    def owners(self) -> Owners:
+        return {
+            address: {"role": self._roles.get(address), "holder": holder}
+            for address, holder in self._holders.items()
+        }
+
+    def follow(self, holder: str, root: Any) -> bool:
+        """False if there are too many objects."""
+        holder = holder.encode(errors="replace").decode()
+        seen, wave = self._seen, [root]
+        while wave:
+            fresh = {id(value): value for value in wave if type(value) not in _LEAVES and id(value) not in seen}
+            seen.update(fresh)
+            if len(seen) > _MOST_OBJECTS:
+                return False
+            wave = gc.get_referents(*fresh.values())
+            kinds = (torch.Tensor, torch.UntypedStorage, torch.nn.Module, torch.optim.Optimizer, self._array_type)
+            for value in fresh.values():
+                if issubclass(type(value), kinds):
+                    # Half-built objects, and tensors without a storage, have nothing to say.
+                    with contextlib.suppress(Exception):
+                        self._inspect(value, holder, wave)
+        return True
+
+    def _inspect(self, value: Any, holder: str, wave: list[Any]) -> None:
+        if isinstance(value, torch.nn.Module):
+            self._give_role("buffers", value._buffers.values())
+        elif isinstance(value, torch.optim.Optimizer):
+            self._give_role("optimizer state", (t for state in value.state.values() for t in state.values()))
+        elif isinstance(value, (torch.Tensor, torch.UntypedStorage)):
+            self.note(value, holder)
+            if isinstance(value, torch.nn.Parameter):
+                self._give_role("parameters", [value])
+                self._give_role("gradients", [value.grad])
+            if isinstance(value, torch.Tensor) and value.is_leaf:
+                wave.append(value.grad)
+        else:
+            wave.append(value.base)
+
+    def _give_role(self, role: str, values: Any) -> None:
+        self._roles.update((_address(value), role) for value in values if isinstance(value, torch.Tensor))
+
+    def note(self, value: Any, holder: str | None) -> None:
+        address = _address(value)
+        if address in self._sizes and address not in self._holders:
+            self._holders[address] = holder
+            self.unexplained_bytes -= self._sizes[address]
+
+
+def _address(value: Any) -> int:
+    try:
+        return int((value.untyped_storage() if isinstance(value, torch.Tensor) else value).data_ptr())
+    except (RuntimeError, NotImplementedError, TypeError):
+        return 0
