@@ -7,7 +7,17 @@ from conftest import ROOT
 
 
 def test_cuda_backing_keeps_the_drivers_rules(memfit):
-    build = ["cargo", "test", "--no-run", "--package", "memfit-pool", "--test", "cuda", "--message-format", "json"]
+    build = [
+        "cargo",
+        "test",
+        "--no-run",
+        "--package",
+        "memfit-pool",
+        "--test",
+        "cuda",
+        "--message-format",
+        "json",
+    ]
     messages = subprocess.run(build, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
     (program,) = filter(None, (json.loads(line).get("executable") for line in messages.splitlines()))
 

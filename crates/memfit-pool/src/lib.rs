@@ -12,6 +12,8 @@ mod error;
 mod pages;
 mod placement;
 mod pool;
+#[cfg(test)]
+mod tests;
 mod values;
 
 pub use error::{Error, OutOfMemory, Shortage};

@@ -16,6 +16,8 @@ use crate::{Block, Error, OutOfMemory, Shortage, Stats, Stream};
 /// Smaller blocks have a lane of their own, where one that lives long cannot split a large hole.
 const SMALL_BYTES: usize = 1 << 20;
 const LANES_PER_STREAM: usize = 2;
+/// How many addresses the small and the large lane claim at a time.
+const CLAIM_BYTES: [usize; LANES_PER_STREAM] = [256 << 20, 16 << 30];
 
 /// Why a request was not met.
 enum Refusal {
@@ -132,14 +134,14 @@ impl Allocator {
         if bytes / self.layout.page_bytes > self.limit_pages {
             return Err(Refusal::Short(Shortage::Limit));
         }
-        let hole = self.placement.claim(lane, bytes);
+        let hole = self.placement.claim(lane, bytes, CLAIM_BYTES[lane as usize % LANES_PER_STREAM]);
         self.pages.cover(self.placement.claimed_pages());
         if let Some(hole) = hole {
             return Ok(hole);
         }
+        // Other streams may still be using what they have freed.
         self.backing.synchronize()?;
-        self.placement.commandeer(lane);
-        self.placement.claim(lane, bytes).ok_or(Refusal::Short(self.shortage_of_addresses(bytes)))
+        self.placement.commandeer(lane, bytes).ok_or(Refusal::Short(self.shortage_of_addresses(bytes)))
     }
 
     /// The cause that the user can act on, when a request finds no addresses.

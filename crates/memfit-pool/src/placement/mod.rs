@@ -22,8 +22,6 @@ const NONE: Id = 0;
 const TAKEN: Lane = Lane::MAX;
 /// How many holes of a request's own bin are compared.
 const CANDIDATES: usize = 8;
-/// How many addresses a lane claims at a time.
-const CLAIM_BYTES: usize = 16 << 30;
 const FIRST_BUCKET_BITS: u32 = 10;
 
 /// What the caller keeps with a block.
@@ -252,43 +250,53 @@ impl Placement {
         self.pages_freed(block, hole_start..hole_end)
     }
 
-    /// Gives a lane addresses that no lane has had, and returns a hole that holds `bytes` if it now has one.
-    pub fn claim(&mut self, lane: Lane, bytes: usize) -> Option<Id> {
-        let step = CLAIM_BYTES.min(self.range_bytes / 16);
-        let wanted = bytes.max(step).next_multiple_of(1 << self.page_bits);
+    /// Gives a lane at least `step` addresses that no lane has had, while they last.
+    /// Returns a hole that holds `bytes`, if the lane now has one.
+    pub fn claim(&mut self, lane: Lane, bytes: usize, step: usize) -> Option<Id> {
+        let wanted = bytes.max(step.min(self.range_bytes / 16)).next_multiple_of(1 << self.page_bits);
         let taken = wanted.min(self.range_bytes - self.claimed);
         if taken > 0 {
-            let note = Note { lane, ..Note::default() };
-            let id =
-                self.insert(Span { start: self.claimed, bytes: taken, note, left: self.last, ..Span::BLANK });
+            let (start, note) = (self.claimed, Note { lane, ..Note::default() });
+            let id = self.insert(Span { start, bytes: taken, note, left: self.last, ..Span::BLANK });
             self.claimed += taken;
             self.release(id);
         }
-        self.best_of_bin(lane, bytes, usize::MAX).or_else(|| self.find_hole(lane, bytes))
+        self.search_fully(lane, bytes)
     }
 
-    /// The last resort: hands a lane every whole free page of the others. O(spans).
-    pub fn commandeer(&mut self, lane: Lane) {
-        let is_foreign_hole = |id: &Id| ![TAKEN, lane].contains(&self.span(*id).free_in);
-        let holes: Vec<Id> = self.downwards().filter(is_foreign_hole).collect();
-        for id in holes {
-            let hole = *self.span(id);
-            let pages = self.fresh_pages(id, hole.bytes);
-            if pages.is_empty() {
-                continue;
+    /// Once all addresses are claimed, takes free pages from other lanes: the upper half of their largest
+    /// hole, so that two lanes do not take turns to rob each other, or failing that all they have. O(spans).
+    pub fn commandeer(&mut self, lane: Lane, bytes: usize) -> Option<Id> {
+        let foreign = self.downwards().filter(|id| ![TAKEN, lane].contains(&self.span(*id).free_in));
+        let mut holes: Vec<_> = foreign.map(|id| (id, self.fresh_pages(id, self.span(id).bytes))).collect();
+        holes.retain(|(_, pages)| !pages.is_empty());
+        let wanted = bytes.div_ceil(1 << self.page_bits);
+        match holes.iter().max_by_key(|(_, pages)| pages.len()) {
+            Some((id, pages)) if pages.len() >= wanted => {
+                self.hand_over(*id, pages.end - wanted.max(pages.len() / 2)..pages.end, lane);
             }
-            let (start, end) = (pages.start << self.page_bits, pages.end << self.page_bits);
-            self.leave_bin(id);
-            let note = Note { lane, ..Note::default() };
-            *self.at(id) = Span { start, bytes: end - start, note, free_in: TAKEN, ..hole };
-            let below = Span { bytes: start - hole.start, right: id, ..hole };
-            let above = Span { start: end, bytes: hole.end() - end, left: id, ..hole };
-            for rest in [below, above].into_iter().filter(|rest| rest.bytes > 0) {
-                let rest = self.insert(rest);
-                self.enter_bin(rest);
-            }
-            self.release(id);
+            _ => holes.into_iter().for_each(|(id, pages)| self.hand_over(id, pages, lane)),
         }
+        self.search_fully(lane, bytes)
+    }
+
+    /// Cuts whole pages out of a hole, and makes them a hole of another lane.
+    fn hand_over(&mut self, id: Id, pages: Range<usize>, lane: Lane) {
+        let (start, end) = (pages.start << self.page_bits, pages.end << self.page_bits);
+        let (hole, note) = (*self.span(id), Note { lane, ..Note::default() });
+        self.leave_bin(id);
+        *self.at(id) = Span { start, bytes: end - start, note, free_in: TAKEN, ..hole };
+        let below = Span { bytes: start - hole.start, right: id, ..hole };
+        let above = Span { start: end, bytes: hole.end() - end, left: id, ..hole };
+        for rest in [below, above].into_iter().filter(|rest| rest.bytes > 0) {
+            let rest = self.insert(rest);
+            self.enter_bin(rest);
+        }
+        self.release(id);
+    }
+
+    fn search_fully(&self, lane: Lane, bytes: usize) -> Option<Id> {
+        self.find_hole(lane, bytes).or_else(|| self.best_of_bin(lane, bytes, usize::MAX))
     }
 
     fn downwards(&self) -> impl Iterator<Item = Id> {
