@@ -1,1 +1,89 @@
-//! The answer of `memfit explain`.
+//! The answer of `memfit explain`: as text, as JSON and as a page.
+
+mod page;
+mod terminal;
+mod words;
+
+use memfit_analysis::explain::{Comparison, Explanation};
+use memfit_error_log::Diagnosis;
+use memfit_trace::Caveat;
+use serde::Serialize;
+
+pub use page::PAGE_MARKER;
+pub use terminal::top;
+
+use crate::to_json;
+
+/// The explanation of a job, a snapshot or a saved trace.
+#[derive(Clone, Copy, Debug)]
+pub struct Report<'a> {
+    /// The file that was read. It is empty for a command.
+    pub source: &'a str,
+    pub explanation: &'a Explanation,
+    pub against: Option<Against<'a>>,
+}
+
+/// The baseline's file, and what changed since.
+#[derive(Clone, Copy, Debug)]
+pub struct Against<'a> {
+    pub source: &'a str,
+    pub comparison: &'a Comparison,
+}
+
+impl Report<'_> {
+    pub fn text(&self) -> String {
+        terminal::report(self)
+    }
+
+    pub fn json(&self) -> String {
+        #[derive(Serialize)]
+        struct Keys<'a> {
+            #[serde(flatten)]
+            explanation: &'a Explanation,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            comparison: Option<&'a Comparison>,
+        }
+        let comparison = self.against.map(|against| against.comparison);
+        to_json(&Keys { explanation: self.explanation, comparison }, &self.explanation.caveats)
+    }
+
+    pub fn html(&self) -> String {
+        page::report(self)
+    }
+}
+
+/// The diagnosis of an error log.
+#[derive(Clone, Copy, Debug)]
+pub struct LogReport<'a> {
+    pub source: &'a str,
+    pub diagnosis: &'a Diagnosis,
+}
+
+impl LogReport<'_> {
+    pub fn text(&self) -> String {
+        terminal::log(self)
+    }
+
+    /// `devices` and `findings` are there and empty, so that one reader serves every input.
+    pub fn json(&self) -> String {
+        #[derive(Serialize)]
+        struct Keys<'a> {
+            out_of_memory: &'a Diagnosis,
+            devices: [(); 0],
+            findings: [(); 0],
+        }
+        to_json(&Keys { out_of_memory: self.diagnosis, devices: [], findings: [] }, &self.caveats())
+    }
+
+    pub fn html(&self) -> String {
+        page::log(self)
+    }
+
+    fn caveats(&self) -> Vec<Caveat> {
+        let several = format!(
+            "The log holds {} such messages, and this is the last. Earlier ones may have other causes.",
+            self.diagnosis.messages
+        );
+        Vec::from_iter((self.diagnosis.messages > 1).then(|| Caveat::new("several-messages", several)))
+    }
+}

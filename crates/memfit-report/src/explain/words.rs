@@ -1,0 +1,253 @@
+//! What the terminal and the page both say. Names from files pass through [`name`] or [`one_line`].
+
+use std::path::Path;
+
+use memfit_analysis::explain::{Change, Comparison, DeviceExplanation, Explanation, Finding, Pin, Replay};
+use memfit_device::Size;
+use memfit_error_log::Diagnosis;
+use memfit_trace::{Category, Device, FindingKind};
+
+use crate::text;
+
+const LONGEST_NAME: usize = 120;
+const LONGEST_SENTENCES: usize = 1000;
+
+/// Text that cannot start a line of its own, or run on for pages.
+pub fn one_line(text: &str) -> String {
+    clip_end(&text::printable(text).replace(['\n', '\t', '\u{2028}', '\u{2029}'], " "), LONGEST_SENTENCES)
+}
+
+pub fn name(text: &str) -> String {
+    clip_end(&one_line(text), LONGEST_NAME)
+}
+
+pub fn clip_end(text: &str, most: usize) -> String {
+    if text.chars().nth(most).is_none() {
+        return text.to_owned();
+    }
+    text.chars().take(most - 3).chain("...".chars()).collect()
+}
+
+pub fn clip_start(text: &str, most: usize) -> String {
+    match text.chars().count().checked_sub(most + 1) {
+        Some(extra) => "...".chars().chain(text.chars().skip(extra + 4)).collect(),
+        None => text.to_owned(),
+    }
+}
+
+/// A path as short as can still be found: from the working folder, or from its package.
+pub fn path(file: &str) -> String {
+    let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
+    let relative = here.and_then(|here| Path::new(file).strip_prefix(here).ok()?.to_str());
+    let packaged = file.rsplit_once("-packages").and_then(|(_, rest)| rest.strip_prefix(['/', '\\']));
+    one_line(&clip_start(packaged.or(relative).unwrap_or(file), LONGEST_NAME))
+}
+
+pub fn place(file: Option<&str>, line: Option<u32>) -> Option<String> {
+    let file = path(file?);
+    Some(line.map_or_else(|| file.clone(), |line| format!("{file}:{line}")))
+}
+
+/// The command, or else the file that was read.
+pub fn subject(source: &str, explanation: &Explanation) -> String {
+    let Some((program, arguments)) = explanation.command.split_first() else { return path(source) };
+    let program = program.rsplit('/').next().unwrap_or(program);
+    let words: Vec<_> = [name(program)].into_iter().chain(arguments.iter().map(|word| path(word))).collect();
+    clip_end(&words.join(" "), 2 * LONGEST_NAME)
+}
+
+pub fn category(category: Category) -> &'static str {
+    ["Parameters", "Gradients", "Optimizer state", "Activations", "Inputs", "Temporaries", "Other"]
+        [category as usize]
+}
+
+pub fn percent(part: u64, whole: u64) -> String {
+    match part as f64 * 100.0 / whole.max(1) as f64 {
+        share if part > 0 && share < 0.5 => "<1%".to_owned(),
+        share => format!("{share:.0}%"),
+    }
+}
+
+pub fn signed(change: Change) -> String {
+    let size = Size(change.change_bytes.unsigned_abs());
+    match change.change_bytes {
+        0 => "same".to_owned(),
+        1.. => format!("+{size}"),
+        _ => format!("-{size}"),
+    }
+}
+
+/// The device that the answer is about: the fullest GPU, or the host if there is none.
+pub fn main_device(explanation: &Explanation) -> Option<&DeviceExplanation> {
+    let rank = |device: &&DeviceExplanation| (device.device != Device::Host, device.total_bytes);
+    explanation.devices.iter().rev().max_by_key(rank)
+}
+
+pub fn headline(explanation: &Explanation) -> String {
+    let Some(device) = main_device(explanation) else { return "No memory was allocated.".to_owned() };
+    let total = Size(device.total_bytes);
+    let card = explanation.card.as_ref().map(|card| (name(&card.name), card.total_bytes));
+    match (card, device.fits) {
+        (Some((card, size)), Some(true)) if device.total_bytes > size => {
+            format!("Fits on {card}, but only by releasing cache: it would take {total} of {}.", Size(size))
+        }
+        (Some((card, size)), Some(true)) => format!("Fits on {card}: the peak is {total} of {}.", Size(size)),
+        (Some((card, size)), Some(false)) => {
+            format!("Does not fit on {card}: the peak is {total}, and the card has {}.", Size(size))
+        }
+        _ if device.device == Device::Host => format!("The peak is {total} of host RAM."),
+        _ => {
+            let tensors = Size(device.peaks.peak_requested_bytes);
+            let verb = if is_still(explanation, device) { "holds" } else { "peaks at" };
+            format!(
+                "{} {verb} {tensors} in tensors, with {} reserved.",
+                device.device,
+                Size(device.peaks.peak_reserved_bytes)
+            )
+        }
+    }
+}
+
+/// A snapshot of one moment, which need not be the peak.
+pub fn is_still(explanation: &Explanation, device: &DeviceExplanation) -> bool {
+    !device.has_history && explanation.coverage.is_none()
+}
+
+/// What the peak is mostly made of, and the best thing to do about it.
+pub fn lead(explanation: &Explanation) -> String {
+    let Some(device) = main_device(explanation) else { return String::new() };
+    let tensors = device.peaks.peak_requested_bytes;
+    let mut sentences = Vec::new();
+    if let Some((largest, bytes)) = device.categories.iter().max_by_key(|(_, bytes)| *bytes)
+        && bytes > 0
+        && largest != Category::Other
+    {
+        let largest = category(largest).to_lowercase();
+        sentences
+            .push(format!("The largest part is {largest}, at {} of the tensors.", percent(bytes, tensors)));
+    }
+    let best = explanation.findings.iter().rev().max_by_key(|finding| finding.peak_saving_bytes);
+    let count = text::counted(explanation.findings.len() as u64, "finding");
+    sentences.push(match best {
+        None if explanation.coverage.is_some() => "No findings.".to_owned(),
+        None => "No findings in what the file shows.".to_owned(),
+        Some(best) if best.peak_saving_bytes == 0 => format!("{count}, with no effect on this peak."),
+        Some(best) if explanation.findings.len() == 1 => {
+            format!("One change lowers the peak by {}.", Size(best.peak_saving_bytes))
+        }
+        Some(best) => format!("{count}: the best fix lowers the peak by {}.", Size(best.peak_saving_bytes)),
+    });
+    sentences.join(" ")
+}
+
+/// Such as "at the peak (step 2, backward, train.py:41)".
+pub fn moment(explanation: &Explanation, device: &DeviceExplanation) -> String {
+    if is_still(explanation, device) {
+        return "when the snapshot was taken".to_owned();
+    }
+    let peak = &device.peak;
+    let step = peak.step.map(|step| format!("step {step}"));
+    let place = place(peak.file.as_deref(), peak.line).map(|place| clip_start(&place, 48));
+    let parts: Vec<_> = [step, peak.phase.as_deref().map(name), place].into_iter().flatten().collect();
+    if parts.is_empty() { "at the peak".to_owned() } else { format!("at the peak ({})", parts.join(", ")) }
+}
+
+/// What the allocator and the driver add to the tensors. With them it makes the total.
+pub fn additions(device: &DeviceExplanation) -> impl Iterator<Item = (&'static str, u64)> {
+    let parts = [
+        ("Rounding", device.rounding_bytes),
+        ("Cache", device.cache_bytes),
+        ("Context", device.overhead_bytes),
+    ];
+    parts.into_iter().filter(|(_, bytes)| *bytes > 0)
+}
+
+pub fn refusal(device: &DeviceExplanation) -> Option<String> {
+    let first = device.failed_requests.first()?;
+    let (requested, free) = (Size(first.requested_bytes), Size(first.device_free_bytes));
+    Some(format!("{} ran out of memory: {requested} was refused, with {free} free.", device.device))
+}
+
+/// Whether `expandable_segments` helps. A change under 1% is none.
+pub fn replay_verdict(replay: Replay) -> String {
+    let gap = replay.default_bytes.abs_diff(replay.expandable_bytes);
+    let about = if replay.exact { "" } else { "about " };
+    let amount = format!("{about}{} ({})", Size(gap), percent(gap, replay.default_bytes));
+    match (replay.recorded_expandable, replay.expandable_bytes < replay.default_bytes) {
+        (true, _) if gap <= replay.default_bytes / 100 => {
+            "expandable_segments is on, and changes little.".to_owned()
+        }
+        (true, true) => format!("expandable_segments is on, and saves {amount}."),
+        (true, false) => format!("expandable_segments is on, and costs {amount}."),
+        (false, _) if gap <= replay.default_bytes / 100 => "expandable_segments would not help.".to_owned(),
+        (false, true) => format!("expandable_segments would save {amount}."),
+        (false, false) => format!("expandable_segments would not help: it takes {amount} more."),
+    }
+}
+
+pub fn kind(kind: FindingKind) -> String {
+    if kind == FindingKind::Other {
+        return "Finding".to_owned();
+    }
+    let code = serde_json::to_value(kind).unwrap_or_default();
+    let words = code.as_str().unwrap_or("finding").replace('-', " ");
+    words[..1].to_uppercase() + &words[1..]
+}
+
+/// Such as "98.0 MiB on GPU 0".
+pub fn holding(finding: &Finding) -> String {
+    let preposition = if finding.device == Device::Host { "in" } else { "on" };
+    format!("{} {preposition} {}", Size(finding.bytes), finding.device)
+}
+
+pub fn saving(finding: &Finding, explanation: &Explanation) -> String {
+    let has_gpu = explanation.devices.iter().any(|device| device.device != Device::Host);
+    match finding.peak_saving_bytes {
+        0 if finding.device == Device::Host && has_gpu => "frees RAM only".to_owned(),
+        0 => "does not lower the peak".to_owned(),
+        bytes => format!("lowers the peak by {}", Size(bytes)),
+    }
+}
+
+pub fn pin(pin: &Pin) -> String {
+    let place = place(pin.file.as_deref(), pin.line).unwrap_or_else(|| "an unknown line".to_owned());
+    let allocations = text::counted(pin.allocations, "allocation");
+    format!("{} pinned by {} in {allocations} from {place}", Size(pin.pinned_bytes), Size(pin.bytes))
+}
+
+pub fn comparison_headline(comparison: &Comparison) -> String {
+    let devices = comparison.devices.iter().rev();
+    let most_changed = devices.max_by_key(|device| {
+        (device.device != Device::Host, device.peak_requested.change_bytes.unsigned_abs())
+    });
+    let Some(device) = most_changed else { return "Neither trace allocated any memory.".to_owned() };
+    let change = device.peak_requested;
+    let (before, after) = (Size(change.before_bytes), Size(change.after_bytes));
+    if change.change_bytes == 0 {
+        return format!("The peak of tensors on {} is unchanged, at {after}.", device.device);
+    }
+    let verb = if change.change_bytes > 0 { "rose" } else { "fell" };
+    let amount = Size(change.change_bytes.unsigned_abs());
+    format!("The peak of tensors on {} {verb} by {amount}, from {before} to {after}.", device.device)
+}
+
+/// Such as "PyTorch ran out of GPU memory on device 0, at line 12 of the log".
+pub fn failure(diagnosis: &Diagnosis) -> String {
+    let device = diagnosis.device.map_or(String::new(), |index| format!(" on device {index}"));
+    let (framework, memory) = (diagnosis.framework.name(), diagnosis.memory.name());
+    format!("{framework} ran out of {memory}{device}, at line {} of the log.", diagnosis.line)
+}
+
+/// The figures that the message gave, or that follow from them.
+pub fn log_figures(diagnosis: &Diagnosis) -> Vec<(&'static str, u64)> {
+    let figures = [
+        ("Requested", diagnosis.requested_bytes),
+        ("Tensors", diagnosis.allocated_bytes),
+        ("Unused cache", diagnosis.cached_bytes),
+        ("Outside the allocator", diagnosis.outside_bytes),
+        ("Free", diagnosis.free_bytes),
+        ("Allowed", diagnosis.limit_bytes),
+        ("Total", diagnosis.total_bytes),
+    ];
+    figures.into_iter().filter_map(|(label, bytes)| Some((label, bytes?))).collect()
+}
