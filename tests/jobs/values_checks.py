@@ -324,15 +324,6 @@ def sharded_tensors_and_collectives_pass_through():
     distributed.destroy_process_group()
 
 
-@check
-def observers_see_storages():
-    values = next(module for name, module in sys.modules.items() if name.endswith("probe.values"))
-    x, seen = torch.ones(8, device="cuda"), []
-    values.observe(lambda *event: seen.append(event))
-    y = x[4:].neg()
-    assert seen[-1] == ("aten::neg", [x.data_ptr()], [y.data_ptr()])
-
-
 def outcome(function):
     try:
         return {"result": function()}

@@ -1,16 +1,106 @@
-//! Turns what the probe recorded into a trace.
+//! Turns what the probe recorded into a trace. docs/findings.md gives the rules in words.
 
+mod categories;
+mod course;
+mod devices;
+mod files;
+mod findings;
+mod holders;
+mod lives;
+
+use std::io;
 use std::path::{Path, PathBuf};
 
-use memfit_trace::Trace;
+use memfit_trace::{About, Caveat, Coverage, Frame, StackId, Trace};
+
+use crate::course::Course;
+use crate::files::{Header, Recording};
+use crate::findings::Subject;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("no process of the job left a recording in {0}")]
     Missing(PathBuf),
+    #[error("cannot read the recording {path}: {source}")]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("the recording {path} is damaged: {reason}")]
+    Damaged { path: PathBuf, reason: String },
 }
 
-/// Reads the recording in a run's folder.
+/// Reads the recording in a run's folder. Of several processes, it takes the one that used most.
 pub fn read(folder: &Path) -> Result<Trace, Error> {
-    Err(Error::Missing(folder.to_owned()))
+    let stems = files::find(folder)?;
+    let mut fullest: Option<(u64, Trace)> = None;
+    for stem in &stems {
+        let (peak, trace) = interpret(Recording::read(stem)?);
+        if fullest.as_ref().is_none_or(|(most, _)| peak > *most) {
+            fullest = Some((peak, trace));
+        }
+    }
+    fullest.map(|(_, trace)| trace).ok_or_else(|| Error::Missing(folder.to_owned()))
+}
+
+fn interpret(mut recording: Recording) -> (u64, Trace) {
+    let mut trace = Trace::default();
+    let events = std::mem::take(&mut recording.events);
+    let header = &recording.header;
+    let stacks: Vec<StackId> = (header.stacks.iter())
+        .map(|lines| {
+            trace.stacks.intern(lines.iter().map(|line| Frame {
+                file: line.file.clone(),
+                line: line.line,
+                function: line.function.clone(),
+            }))
+        })
+        .collect();
+    trace.modules = header.modules.iter().skip(1).cloned().collect();
+
+    let course = Course::new(&recording);
+    let (devices, position) = devices::build(&events, header);
+    drop(events);
+    let mut notes = Vec::new();
+    let mut highest = 0;
+    for mut device in devices {
+        let mut followed = lives::follow(&device, &recording, &course);
+        categories::assign(&mut followed.lives, &recording, &course);
+        device.annotate(&followed, &recording, &course, &stacks);
+        let subject = Subject::new(device.trace.device, followed, &recording, &course);
+        trace.evidence.extend(subject.evidence());
+        notes.extend(subject.notes());
+        highest = highest.max(subject.peak.bytes);
+        trace.devices.push(device.trace);
+    }
+    if header.on_cuda {
+        trace.evidence.extend(findings::in_host_ram(&recording, &course, highest));
+    }
+
+    trace.about = About {
+        framework: Some(header.framework.clone()),
+        coverage: Some(Coverage {
+            optimizer_steps: course.steps.len() as u64,
+            saw_evaluation: course.saw_evaluation(),
+            completed: header.completed,
+        }),
+        caveats: [
+            caveats(header, position),
+            notes.iter().map(|note| Caveat::new("checkpoint-freed", note)).collect(),
+        ]
+        .concat(),
+        ..About::default()
+    };
+    (highest, trace)
+}
+
+fn caveats(header: &Header, position: u64) -> Vec<Caveat> {
+    let mut caveats = Vec::new();
+    if position < header.position {
+        let message = "Some of the allocator's events were lost, so lines and categories may be misplaced.";
+        caveats.push(Caveat::new("events-lost", message));
+    }
+    if !header.saw_every_object {
+        let message =
+            "The job has too many Python objects to search them all, so a holder may have been missed.";
+        caveats.push(Caveat::new("holders-not-all-searched", message));
+    }
+    caveats
 }

@@ -5,9 +5,6 @@ from __future__ import annotations
 import torch
 
 from . import dispatch, initialisers
-from .dispatch import observe
-
-__all__ = ["install", "observe"]
 
 
 def install() -> None:

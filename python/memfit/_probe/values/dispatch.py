@@ -10,22 +10,21 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from ..imports import when_imported
-from . import memory
 from .compute import run
 from .operators import Call, Operator
 from .rules import RULES
 
-Observer = Callable[[str, list[int], list[int]], None]
-
 _C: Any = torch._C
+_CPU = _C.DispatchKey.CPU
 _CUDA = _C.DispatchKey.CUDA
 _BELOW = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
@@ -49,27 +48,50 @@ _NO_ELEMENTS = {
 # The only operators that make values from no tensor without going through another operator.
 _FACTORIES = ("tril_indices", "triu_indices")
 
+
+class Observer(Protocol):
+    """Is told of each dense CPU and CUDA operator, on the thread that runs it. Views are left out."""
+
+    def around(self, call: Call, run: Callable[[Call], Any], on_cuda: bool) -> Any:
+        """Must return `run(call)`. The operators that a kernel calls in turn come by meanwhile."""
+
+
 _libraries: dict[str, Any] = {}
 _operators: dict[str, Operator] = {}
-_observers: list[Observer] = []
+_observer: Observer | None = None
+_gives_values = False
 
 
-def observe(observer: Observer) -> None:
-    """Calls `observer(name, read, written)` after each CUDA operator, on the thread that ran it.
+def observe(observer: Observer, backend: str) -> None:
+    """Shows `observer` the operators that `backend`, "CUDA" or "CPU", has a kernel for.
 
-    The lists hold the addresses of storages, as the allocator handed them out. Views are not
-    reported. Operators that a kernel calls in turn are, before the operator that called them.
+    Outside a dry run they keep their real results.
     """
-    _observers.append(observer)
+    global _observer
+    _observer = observer
+    for namespace in ("aten", "torchvision"):
+        if namespace == "aten" or namespace in sys.modules:
+            _intercept(namespace, backend)
+    if "torch._dynamo" in sys.modules:
+        _hide_from_compiler(sys.modules["torch._dynamo"])
+
+
+def stop_observing() -> None:
+    global _observer
+    _observer = None
+    if not _gives_values:
+        _stop()
 
 
 def start() -> None:
-    _intercept("aten")
+    global _gives_values
+    _gives_values = True
+    _intercept("aten", "CUDA")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch remarks on a replaced kernel.
         for name in _FACTORIES:
             _libraries["aten"].impl(name, "BackendSelect", functools.partial(_factory_kernel, name), True)
-    when_imported("torchvision", lambda _: _intercept("torchvision"))
+    when_imported("torchvision", lambda _: _intercept("torchvision", "CUDA"))
     when_imported("torch._dynamo", _hide_from_compiler)
     # A forked child, such as a loader's worker, cannot use CUDA.
     os.register_at_fork(after_in_child=_stop)
@@ -81,15 +103,16 @@ def _stop() -> None:
         _libraries.popitem()[1].reset()
 
 
-def _intercept(namespace: str) -> None:
+def _intercept(namespace: str, backend: str) -> None:
     # Composite operators are built from these and from copy_, which serves every device.
-    names = {"aten::copy_", *_C._dispatch_get_registrations_for_dispatch_key("CUDA")}
+    names = {"aten::copy_", *_C._dispatch_get_registrations_for_dispatch_key(backend)}
     names -= set(_C._dispatch_get_registrations_for_dispatch_key("BackendSelect"))
-    library = _libraries[namespace] = _C._dispatch_library("IMPL", namespace, "")
+    if namespace not in _libraries:
+        _libraries[namespace] = _C._dispatch_library("IMPL", namespace, "")
     for name in names:
         prefix, _, overload = name.partition("::")
         if prefix == namespace and overload.partition(".")[0] not in _NO_ELEMENTS:
-            library.impl(overload, "BackendSelect", functools.partial(_kernel, name), True)
+            _libraries[namespace].impl(overload, "BackendSelect", functools.partial(_kernel, name), True)
 
 
 def _hide_from_compiler(dynamo: ModuleType) -> None:
@@ -112,12 +135,12 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         operator = _operators.get(name) or _operators.setdefault(name, Operator(name))
         keys = keys & _BELOW
         with _C.DisableTorchFunction():
-            if keys.highestPriorityTypeId() != _CUDA:
+            backend, observer = keys.highestPriorityTypeId(), _observer
+            on_cuda = backend == _CUDA
+            if not on_cuda and (observer is None or backend != _CPU):
                 return operator.launch(keys, args, kwargs)
             call = Call(operator, keys, args, kwargs)
-            result = RULES.get(operator.name, run)(call)
-            for observer in _observers:
-                observer(name, memory.addresses(call.reads), memory.addresses(call.written(result)))
-            return result
+            perform = RULES.get(operator.name, run) if on_cuda and _gives_values else Call.launch
+            return perform(call) if observer is None else observer.around(call, perform, on_cuda)
     finally:
         _set_frame_compiler(compiler)

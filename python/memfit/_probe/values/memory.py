@@ -51,10 +51,6 @@ def address(tensor: Tensor) -> int:
     return tensor.data_ptr() - offset * tensor.element_size() if offset else tensor.data_ptr()
 
 
-def addresses(tensors: list[Tensor]) -> list[int]:
-    return [address(tensor) for tensor in tensors if tensor.is_cuda and tensor.numel()]
-
-
 def trust(tensor: Tensor) -> int:
     if not tensor.is_cuda:
         return REAL

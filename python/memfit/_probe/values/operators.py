@@ -112,12 +112,13 @@ class Call:
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
 
     def launch(self) -> Any:
-        """Runs the CUDA host code, which allocates what it would on a real card."""
+        """Runs PyTorch's own code. On the null GPU it allocates what it would on a real card."""
         if not self.operator.has_device_number:
             return self.operator.launch(self.keys, self.args, self.kwargs)
         # The operators that this one calls bypass the probe, and so must be told their backend.
         included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-        with _C._ForceDispatchKeyGuard(included | _CUDA, excluded | _PROBE):
+        backend = _CUDA if self.keys.has(_C.DispatchKey.CUDA) else _CPU
+        with _C._ForceDispatchKeyGuard(included | backend, excluded | _PROBE):
             return self.operator.launch(self.keys, self.args, self.kwargs)
 
     def fresh(self, result: Any) -> list[Any]:

@@ -1,0 +1,91 @@
+//! Sorts the allocator's events by device, and writes what was learnt into each device's trace.
+
+use std::collections::BTreeMap;
+
+use memfit_trace::{Device, DeviceBuilder, DeviceTrace, Extent, LiveBlock, Phase, SegmentAction, StackId};
+
+use crate::course::Course;
+use crate::files::{Header, Recording};
+use crate::lives::Followed;
+
+const HOST: u8 = 255;
+
+pub struct RecordedDevice {
+    pub trace: DeviceTrace,
+    /// For each event, the first position of a mark that comes after it.
+    /// Until [`Self::annotate`], the stacks of the trace's allocations are the recording's numbers.
+    pub positions: Vec<u32>,
+}
+
+/// Each event is `action | device << 8 | stack << 16`, an address, a size and a stream.
+/// Also returns the position after the last.
+pub fn build(events: &[u8], header: &Header) -> (Vec<RecordedDevice>, u64) {
+    let mut builders: BTreeMap<u8, (DeviceBuilder, Vec<u32>)> = BTreeMap::new();
+    let new = |number: u8| {
+        let device = if number == HOST { Device::Host } else { Device::Cuda(number.into()) };
+        (DeviceBuilder::new(device), Vec::new())
+    };
+    let mut position = 0;
+    for event in events.as_chunks::<8>().0.as_chunks::<4>().0 {
+        let [head, address, size, stream] = event.map(u64::from_le_bytes);
+        let (action, number) = (head as u8, (head >> 8) as u8);
+        let (builder, positions) = builders.entry(number).or_insert_with(|| new(number));
+        let extent = Extent { address, size, stream };
+        match action {
+            0 => drop(builder.allocate(extent, (head >> 16) as StackId)),
+            1 => builder.free_requested(extent, 0),
+            2 => builder.free(extent, 0),
+            3 => builder.segment(SegmentAction::Allocate, extent),
+            4 => builder.segment(SegmentAction::Free, extent),
+            5 => builder.segment(SegmentAction::Map, extent),
+            6 => builder.segment(SegmentAction::Unmap, extent),
+            7 => builder.out_of_memory(size, stream, address),
+            _ => builder.marker(),
+        }
+        position += u32::from(action == 0 || number == HOST);
+        // A new segment goes with the allocation that needs it.
+        positions.resize(builder.position() as usize, position + u32::from(matches!(action, 3 | 5)));
+    }
+    for block in &header.blocks {
+        builders.entry(block.device).or_insert_with(|| new(block.device));
+    }
+    let devices = (builders.into_iter())
+        .map(|(number, (builder, positions))| {
+            let segments = header.segments.iter().filter(|(device, _)| *device == number);
+            let blocks: Vec<LiveBlock> = (header.blocks.iter().filter(|block| block.device == number))
+                .map(|block| LiveBlock {
+                    address: block.address,
+                    bytes: block.bytes,
+                    block_bytes: block.block_bytes,
+                    stream: block.stream,
+                    ..LiveBlock::default()
+                })
+                .collect();
+            let trace = builder.finish_at(segments.map(|(_, segment)| *segment).collect(), &blocks);
+            RecordedDevice { trace, positions }
+        })
+        .collect();
+    (devices, position.into())
+}
+
+impl RecordedDevice {
+    pub fn annotate(
+        &mut self,
+        followed: &Followed,
+        recording: &Recording,
+        course: &Course,
+        stacks: &[StackId],
+    ) {
+        for (allocation, life) in self.trace.allocations.iter_mut().zip(&followed.lives) {
+            allocation.stack = stacks.get(life.stack as usize).copied().unwrap_or_default();
+            allocation.module = recording.label(life.origin).module.checked_sub(1);
+            allocation.category = Some(life.category);
+        }
+        let event = |tick: u32| followed.event_after[tick as usize];
+        self.trace.outline.steps = course.steps.iter().copied().map(event).collect();
+        let phases = course.phases.iter().map(|(tick, name)| (event(*tick), *name));
+        self.trace.outline.phases = (std::iter::once((0, "setup")).chain(phases))
+            .map(|(event, name)| Phase { event, name: name.to_owned() })
+            .collect();
+    }
+}

@@ -1,0 +1,154 @@
+//! Gathers the evidence of needless memory on one device. An allocation is blamed only once.
+
+mod graphs;
+mod growth;
+mod host;
+mod unused;
+mod views;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::{HashMap, HashSet};
+use memfit_device::Size;
+use memfit_trace::{AllocationId, Device, Evidence, FindingKind, Needless};
+
+pub use host::in_host_ram;
+
+use crate::course::Course;
+use crate::files::{Recording, Tag, Tick};
+use crate::holders::Holders;
+use crate::lives::{Followed, Life, Peak};
+
+/// Fewer rounds than this show no pattern.
+const PATTERN: usize = 3;
+
+type Blamed = HashSet<AllocationId>;
+
+pub struct Subject<'a> {
+    device: Device,
+    recording: &'a Recording,
+    course: &'a Course,
+    lives: Vec<Life>,
+    event_after: Vec<u32>,
+    scans: Vec<Holders<'a>>,
+    /// The allocations of each label, in order.
+    by_label: HashMap<u32, Vec<AllocationId>>,
+    pub peak: Peak,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(device: Device, followed: Followed, recording: &'a Recording, course: &'a Course) -> Self {
+        let Followed { lives, event_after, censuses, peak } = followed;
+        let scans = recording
+            .scans
+            .iter()
+            .zip(&censuses)
+            .map(|(scan, census)| Holders::new(scan, census, &lives))
+            .collect();
+        let mut by_label: HashMap<u32, Vec<AllocationId>> = HashMap::default();
+        for (id, life) in (0..).zip(&lives).filter(|(_, life)| life.label != 0 && life.role.is_none()) {
+            by_label.entry(life.label).or_default().push(id);
+        }
+        Self { device, recording, course, lives, event_after, scans, by_label, peak }
+    }
+
+    pub fn evidence(&self) -> Vec<Evidence> {
+        let mut blamed = Blamed::default();
+        [growth::find, unused::find, views::find, graphs::find]
+            .into_iter()
+            .flat_map(|find| find(self, &mut blamed))
+            .collect()
+    }
+
+    /// Says of each loaded checkpoint that is gone by the peak why `del` would not help.
+    pub fn notes(&self) -> Vec<String> {
+        let mut loads: BTreeMap<(&str, u32), (u64, u64)> = BTreeMap::new();
+        for life in self.lives.iter().filter(|life| life.was(Tag::Loaded) && life.born < self.peak.tick) {
+            if let Some(line) = self.recording.line(life.stack) {
+                let (loaded, left) = loads.entry((&line.file, line.line)).or_default();
+                *loaded += life.bytes;
+                *left += if life.freed >= self.peak.tick { life.bytes } else { 0 };
+            }
+        }
+        (loads.into_iter())
+            .filter(|(_, (loaded, left))| *left * 100 <= *loaded && *loaded * 200 >= self.peak.bytes)
+            .map(|((file, line), (loaded, _))| {
+                let (name, size) = (file.rsplit('/').next().unwrap_or(file), Size(loaded));
+                format!(
+                    "The checkpoint loaded at {name}:{line} ({size}) was freed before the peak, so freeing it \
+                     any sooner would not allow a larger batch."
+                )
+            })
+            .collect()
+    }
+
+    fn life(&self, id: AllocationId) -> &Life {
+        &self.lives[id as usize]
+    }
+
+    fn bytes(&self, ids: &[AllocationId]) -> u64 {
+        ids.iter().map(|id| self.life(*id).bytes).sum()
+    }
+
+    fn birth_round(&self, id: AllocationId) -> u32 {
+        self.course.round(self.life(id).born)
+    }
+
+    fn birth_rounds(&self, ids: &[AllocationId]) -> BTreeSet<u32> {
+        ids.iter().map(|id| self.birth_round(*id)).collect()
+    }
+
+    /// A loop's variable keeps the last round's tensor for a while. This one stayed longer.
+    fn outstays(&self, id: AllocationId) -> bool {
+        self.course.round(self.life(id).freed) > self.birth_round(id) + 2
+    }
+
+    /// What the same line made, in every round.
+    fn siblings(&self, label: u32) -> &[AllocationId] {
+        self.by_label.get(&label).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether it is simply what a loop left in its variable, such as the last batch.
+    fn is_last_of_a_loop(&self, id: AllocationId) -> bool {
+        let siblings = self.siblings(self.life(id).label);
+        let round = |sibling: Option<&AllocationId>| sibling.map(|sibling| self.birth_round(*sibling));
+        let own = Some(self.birth_round(id));
+        round(siblings.last()) == own && round(siblings.first()) < own && !self.life(id).was(Tag::Loaded)
+    }
+
+    fn is_worth_a_look(&self, bytes: u64) -> bool {
+        bytes * 50 >= self.peak.bytes
+    }
+
+    fn needless(&self, allocation: AllocationId, after: Tick) -> Needless {
+        let from = self.event_after.get(after as usize).copied().unwrap_or_default();
+        Needless { allocation, from, kept_bytes: 0 }
+    }
+
+    /// Evidence at the line that made most of these bytes. Inside a model, that is the line which called it.
+    fn evidence_at(&self, kind: FindingKind, ids: &[AllocationId]) -> Evidence {
+        let mut bytes: BTreeMap<u32, u64> = BTreeMap::new();
+        for life in ids.iter().map(|id| self.life(*id)) {
+            let label = self.recording.label(life.origin);
+            *bytes.entry(if label.module == 0 { life.stack } else { label.site }).or_default() += life.bytes;
+        }
+        let line = bytes
+            .into_iter()
+            .max_by_key(|(_, bytes)| *bytes)
+            .and_then(|(stack, _)| self.recording.line(stack));
+        Evidence {
+            kind,
+            device: self.device,
+            file: line.map(|line| line.file.clone()),
+            line: line.map(|line| line.line),
+            ..Evidence::default()
+        }
+    }
+}
+
+fn distinct(ids: impl IntoIterator<Item = AllocationId>) -> Vec<AllocationId> {
+    let mut ids: Vec<AllocationId> = ids.into_iter().collect();
+    ids.sort_unstable();
+    ids.dedup();
+    ids
+}

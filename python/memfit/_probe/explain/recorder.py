@@ -1,0 +1,297 @@
+"""Records what a job allocates, what it was doing at the time, and who holds its tensors.
+
+Operators that follow each other on one line, in one module, make a span. The recorder only notes
+spans and scans. The crate memfit-recording draws the conclusions.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import threading
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ..values import dispatch
+from ..values.memory import address
+from ..values.operators import Call
+from . import hooks, journal, roles
+from .journal import BUILDS_GRAPH, JOINED, JOINT, LOADED, PARAMETER, READ, UPLOADED, WRITTEN, Journal
+from .patches import Patches
+from .scan import Scan, Uploads
+from .schedule import Schedule
+from .sites import Stacks
+from .sources import Source
+
+_C: Any = torch._C
+_T = TypeVar("_T")
+_next_sequence = _C._autograd._get_sequence_nr
+_NO_SEQUENCE = (1 << 64) - 1
+# Each event becomes a Python dict as it is drained, so this bounds the recorder's own memory.
+_ALLOCATIONS_PER_DRAIN = 10_000
+_MOST_UPLOADS = 100_000
+
+_PLAIN, _BACKWARD, _OPTIMIZER = range(3)
+# The stack, the stack of the call into the model, the module and the activity.
+_Label = tuple[int, int, int, int]
+
+_running: Recorder | None = None
+
+
+class _Thread(threading.local):
+    module = 0
+    site = 0
+    in_operator = False
+
+
+class Recorder:
+    def __init__(self, source: Source, spool_folder: str | None = None) -> None:
+        self.is_running = False
+        self._source, self._spool_folder = source, spool_folder
+        self._on_cuda = source.backend == "CUDA"
+        self._stacks = Stacks()
+        self._models = roles.Models()
+        self._labels: dict[_Label, int] = {(0, 0, 0, _PLAIN): 0}
+        self._patches = Patches()
+        self._schedule = Schedule()
+        self._thread = _Thread()
+        self._lock = threading.RLock()
+        self._uploads: Uploads = {}
+        self._steps: dict[int, int] = {}
+        self._optimizers_stepping = 0
+        self._backward_depth = 0
+        self._backward_site = 0
+        self._drained = 0
+        self._saw_every_object = True
+        # The open span. In backward its sequence number is that of the node that runs.
+        self._label: _Label | None = None
+        self._sequence = 0
+        self._touched: set[int] = set()
+        self._span_end = 0
+
+    def start(self) -> None:
+        global _running
+        if _running is not None:
+            raise RuntimeError("memfit is already recording this process")
+        self._journal = Journal(self._spool_folder)
+        self._source.start(self._stacks)
+        _running, self.is_running = self, True
+        self._graph_thread = threading.get_ident()
+        hooks.install(self, self._patches)
+        dispatch.observe(self, self._source.backend)
+        self._patches.on_undo(dispatch.stop_observing)
+        _stop_in_children()
+
+    def stop(self, folder: str | os.PathLike[str], completed: bool = False) -> None:
+        """Writes the recording into `folder`. `completed` says that the job has nothing left to do."""
+        if not self.is_running:
+            return
+        try:
+            self._scan()
+        finally:
+            self.detach()
+            position = self._source.position()
+            self._drain()
+            end = self._source.stop()
+        header = {
+            "framework": f"PyTorch {torch.__version__}",
+            "on_cuda": self._on_cuda,
+            "completed": completed,
+            "position": position,
+            "saw_every_object": self._saw_every_object,
+            "stacks": self._stacks.table(),
+            "modules": list(self._models.names),
+            "labels": list(self._labels),
+            **end,
+        }
+        self._journal.save(os.fspath(folder), header)
+
+    def detach(self) -> None:
+        global _running
+        _running, self.is_running = None, False
+        self._patches.undo()
+
+    def around(self, call: Call, run: Callable[[Call], Any], on_cuda: bool) -> Any:
+        thread = self._thread
+        if thread.in_operator:
+            return run(call)
+        if on_cuda != self._on_cuda:
+            if not on_cuda and self._uploads:
+                self._touched.update(found for found in _addresses(call.reads) if found in self._uploads)
+            return run(call)
+        self._begin_operator(thread)
+        thread.in_operator = True
+        try:
+            result = run(call)
+        finally:
+            thread.in_operator = False
+            # What is allocated from here on, such as the target of a copy, belongs to the next operator.
+            self._span_end = self._source.position()
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.reads):
+            self._touched.add(BUILDS_GRAPH)
+        name, reads, written = call.operator.name, _addresses(call.reads), _addresses(call.written(result))
+        read_tag, written_tag = (JOINED, JOINT) if name == "cat" else (READ, WRITTEN)
+        if name == "copy_" and on_cuda and written and reads and call.reads[0].is_cpu:
+            written_tag = UPLOADED
+            if len(self._uploads) < _MOST_UPLOADS and self._label is not None:
+                self._uploads[reads[0]] = (call.reads[0].nbytes, self._label[0])
+        self._touched.update(
+            [read_tag | found for found in reads], [written_tag | found for found in written]
+        )
+        return result
+
+    def enter_module(self, module: Module, args: Any, kwargs: Any) -> tuple[int, int]:
+        """Returns what `leave_module` needs."""
+        thread = self._thread
+        outer = thread.module, thread.site
+        number = self._models.number(module)
+        # Losses, metrics and data transforms are modules too, and recomputation is part of backward.
+        if not thread.site and not self._backward_depth and next(module.parameters(), None) is not None:
+            claims = roles.inputs((args, kwargs))
+            if not number:
+                claims += self._models.adopt(module)
+                number = self._models.number(module)
+            site = self._stacks.current()
+            if self._schedule.is_due((site, number)):
+                self._scan()
+            self._graph_thread = threading.get_ident() if site else self._graph_thread
+            is_training = module.training and torch.is_grad_enabled()
+            self._mark(journal.CALL, (self._number((site, site, number, _PLAIN)), is_training), claims)
+            thread.site = site
+        thread.module = number or thread.module
+        return outer
+
+    def leave_module(self, outer: tuple[int, int]) -> None:
+        self._thread.module, self._thread.site = outer
+
+    def enter_backward(self) -> None:
+        if not self._backward_depth:
+            self._backward_site = self._stacks.current()
+            self._mark(journal.BACKWARD)
+            self._sequence = _NO_SEQUENCE
+        self._backward_depth += 1
+
+    def leave_backward(self) -> None:
+        self._backward_depth -= 1
+        if not self._backward_depth and self.is_running:
+            self._mark(journal.BACKWARD_END, tagged=roles.gradients(self._models.parameters()))
+            if not self._schedule.saw_call and self._schedule.is_due(None):
+                self._scan()
+
+    def enter_step(self, optimizer: Optimizer) -> None:
+        parameters = roles.optimized(optimizer)
+        self._mark(
+            journal.OPTIMIZER, tagged=roles.tagged(PARAMETER, parameters) + roles.gradients(parameters)
+        )
+        self._optimizers_stepping += 1
+
+    def leave_step(self, optimizer: Optimizer) -> None:
+        self._optimizers_stepping = max(self._optimizers_stepping - 1, 0)
+        # A GAN's two optimizers, or a wrapper and its inner one, make one step together.
+        most = max(self._steps.values(), default=0)
+        steps = self._steps[id(optimizer)] = self._steps.get(id(optimizer), 0) + 1
+        self._mark(journal.STEP, (steps > most, 0), roles.state(optimizer))
+
+    def note_saved(self, storage: Any) -> None:
+        self._touched.add(READ | _storage_address(storage))
+
+    def note_loaded(self, storage: Any) -> None:
+        self._touched.add(LOADED | _storage_address(storage))
+
+    def _begin_operator(self, thread: _Thread) -> None:
+        if self._backward_depth and _C._current_graph_task_id() != -1:
+            label = (self._backward_site, self._backward_site, thread.module, _BACKWARD)
+            # The nodes of a backward within the backward were numbered by another thread.
+            node = _C._current_autograd_node() if self._backward_depth == 1 else None
+            sequence = _NO_SEQUENCE if node is None else node._sequence_nr()
+            sequence = self._sequence if sequence == _NO_SEQUENCE else sequence
+            is_new = sequence != self._sequence
+        else:
+            stack = self._stacks.current()
+            activity = _OPTIMIZER if self._optimizers_stepping and not thread.site else _PLAIN
+            label = (stack, thread.site or stack, thread.module, activity)
+            sequence = _next_sequence() if threading.get_ident() == self._graph_thread else 0
+            # With no model to go by, only single operators show where a loop begins again.
+            is_new = not self._schedule.saw_anything
+            if is_new and self._schedule.is_due_without_model():
+                self._scan()
+        if is_new or label != self._label:
+            self._close_span()
+            self._label = label
+        self._sequence = sequence
+
+    def _close_span(self) -> None:
+        with self._lock:
+            position = self._span_end
+            if self._label is not None or self._touched:
+                label = 0 if self._label is None else self._number(self._label)
+                touched, self._touched, self._label = self._touched, set(), None
+                numbers = (label, self._sequence)
+                self._journal.mark(journal.SPAN, position, numbers, list(touched))
+            if position - self._drained > _ALLOCATIONS_PER_DRAIN and not self._backward_depth:
+                self._drained = position
+                self._drain()
+
+    def _mark(self, kind: int, numbers: tuple[int, int] = (0, 0), tagged: Collection[int] = ()) -> None:
+        with self._lock:
+            self._close_span()
+            self._journal.mark(kind, self._source.position(), numbers, tagged)
+
+    def _number(self, label: _Label) -> int:
+        return self._labels.setdefault(label, len(self._labels))
+
+    def _drain(self) -> None:
+        self._journal.events(_without_collecting(self._source.drain))
+
+    def _scan(self) -> None:
+        def scan() -> None:
+            walk = Scan(self._on_cuda, self._uploads, own=[self])
+            found = walk.run()
+            self._saw_every_object &= walk.is_whole
+            with self._lock:
+                self._journal.scan(found)
+                self._mark(journal.SCAN, tagged=set(walk.claims))
+
+        thread = self._thread
+        was_in_operator, thread.in_operator = thread.in_operator, True
+        try:
+            _without_collecting(scan)
+        finally:
+            thread.in_operator = was_in_operator
+
+
+def _addresses(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return [address(tensor) for tensor in tensors if tensor.numel()]
+    except RuntimeError:  # One of them is not dense.
+        return roles.addresses(tensors)
+
+
+def _storage_address(storage: Any) -> int:
+    storage = getattr(storage, "_untyped_storage", storage)
+    return int(storage.data_ptr()) if storage.device.type in ("cpu", "cuda") else 0
+
+
+def _without_collecting(action: Callable[[], _T]) -> _T:
+    """The recorder's many small objects would set off collections, which free the job's cycles early."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return action()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@functools.cache
+def _stop_in_children() -> None:
+    def detach() -> None:
+        if _running is not None:
+            _running.detach()
+
+    os.register_at_fork(after_in_child=detach)

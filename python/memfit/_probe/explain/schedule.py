@@ -1,0 +1,37 @@
+"""Decides when to look for the holders of tensors: often at first, then ever more rarely."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+
+_SCANNED_OPERATORS = {32 * 8**power for power in range(10)}
+
+
+class Schedule:
+    """Counts by call site, so that an evaluation late in a long run is looked at too."""
+
+    def __init__(self) -> None:
+        self.saw_call = False
+        self.saw_anything = False
+        self._visits: Counter[Hashable] = Counter()
+        self._since_scan: set[Hashable] = set()
+        self._operators = 0
+
+    def is_due(self, site: Hashable | None) -> bool:
+        """Asked at each call into a model, or with `None` after each backward of a job that has no model."""
+        is_first = not self.saw_anything
+        self.saw_anything = True
+        self.saw_call |= site is not None
+        visits = self._visits[site] = self._visits[site] + 1
+        # The several calls of one batch share a scan.
+        is_another_batch = site in self._since_scan
+        self._since_scan.add(site)
+        if is_first or (is_another_batch and visits & (visits - 1) == 0):
+            self._since_scan = {site}
+            return True
+        return False
+
+    def is_due_without_model(self) -> bool:
+        self._operators += 1
+        return self._operators in _SCANNED_OPERATORS

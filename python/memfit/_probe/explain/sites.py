@@ -1,0 +1,81 @@
+"""Tells the user's code from libraries, and numbers the stacks of the user's lines."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+_MEMFIT = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_TYPED_IN = ("<string>", "<stdin>", "<ipython-input", "<python-input")
+
+USER, LIBRARY, PLUMBING = range(3)
+
+
+class Line(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+@functools.cache
+def origin(file: str) -> int:
+    """Whose code a file is. Plumbing is torch, the standard library and memfit."""
+    if file.startswith("<"):
+        return USER if file.startswith(_TYPED_IN) else PLUMBING
+    if file.startswith((_PROBE, _TORCH)) or (file.startswith(_MEMFIT) and _MEMFIT.endswith("/memfit/")):
+        return PLUMBING
+    if any(folder in file for folder in _INSTALLED):
+        return LIBRARY
+    return PLUMBING if file.startswith(_STANDARD) or "/torchinductor_" in file else USER
+
+
+class Stacks:
+    """Each is a list of the user's lines, innermost first. Number 0 is the empty one."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[tuple[Line, ...], int] = {(): 0}
+        self._by_position: dict[tuple[int, ...], int] = {}
+        # Keeps the ids in those keys from being used again.
+        self._code: list[CodeType] = []
+
+    def current(self) -> int:
+        frames: list[FrameType] = []
+        library = None
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            whose = origin(frame.f_code.co_filename)
+            if whose == USER:
+                frames.append(frame)
+            elif whose == LIBRARY and library is None:
+                library = frame
+            frame = frame.f_back
+        # Beneath one line of the user's, such as `trainer.train()`, a library does many things.
+        if library is not None:
+            frames.insert(0, library)
+        key = tuple([part for frame in frames for part in (id(frame.f_code), frame.f_lasti)])
+        number = self._by_position.get(key)
+        if number is None:
+            self._code += [frame.f_code for frame in frames]
+            number = self._by_position[key] = self._number(
+                Line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames
+            )
+        return number
+
+    def of_lines(self, lines: Iterable[Line]) -> int:
+        return self._number(line for line in lines if origin(line.file) == USER)
+
+    def _number(self, lines: Iterable[Line]) -> int:
+        return self.numbers.setdefault(tuple(lines), len(self.numbers))
+
+    def table(self) -> list[list[tuple[str, int, str, bool]]]:
+        return [[(*line, origin(line.file) == USER) for line in stack] for stack in self.numbers]
