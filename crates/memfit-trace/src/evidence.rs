@@ -14,6 +14,12 @@ pub enum FindingKind {
     PinnedByView,
     Fragmentation,
     WrongDevice,
+    /// TensorFlow's or JAX's pool takes most of the card at the start.
+    Preallocation,
+    /// Such a pool grew in regions that are larger than what they hold.
+    PoolRegions,
+    /// Scratch space that a library asked for.
+    Workspace,
     /// A kind that a later version wrote.
     #[serde(other)]
     Other,

@@ -35,6 +35,8 @@ pub struct About {
     /// Present when memfit ran the job, and so looked for the holders of its tensors.
     pub coverage: Option<Coverage>,
     pub caveats: Vec<Caveat>,
+    /// Sentences worth knowing that call for no change.
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

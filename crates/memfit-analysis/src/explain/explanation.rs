@@ -17,6 +17,8 @@ pub struct Explanation {
     pub devices: Vec<DeviceExplanation>,
     /// Largest first.
     pub findings: Vec<Finding>,
+    /// Sentences worth knowing that call for no change.
+    pub notes: Vec<String>,
     /// Reports put these in their envelope.
     #[serde(skip)]
     pub caveats: Vec<Caveat>,
@@ -50,6 +52,9 @@ pub struct DeviceExplanation {
     pub by_module: Vec<ModuleShare>,
     /// Largest first, and then one row with no file for all the rest.
     pub by_line: Vec<LineShare>,
+    /// The same with no row left out, for comparisons.
+    #[serde(skip)]
+    pub every_line: Vec<LineShare>,
     /// Null without allocation events, and for host RAM.
     pub replay: Option<Replay>,
     /// The first few requests that the recorded allocator refused.
