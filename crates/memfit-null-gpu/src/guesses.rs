@@ -25,7 +25,7 @@ impl Guess {
 pub const CUDNN_NO_WORKSPACE: Guess = Guess {
     code: "cudnn-workspace",
     message: "cuDNN's convolutions were taken to need no workspace. On a real card they take some, \
-              and more with cudnn.benchmark; --workspace SIZE allows for it.",
+              and more under autotuning (cudnn.benchmark, TensorFlow, JAX); --workspace SIZE allows for it.",
 };
 pub const CUDNN_GIVEN_WORKSPACE: Guess = Guess {
     code: "cudnn-workspace",
@@ -49,7 +49,7 @@ pub const CUFFT: Guess = Guess {
 };
 pub const CUSOLVER: Guess = Guess {
     code: "cusolver-workspace",
-    message: "cuSOLVER (torch.linalg) was taken to need no workspace. \
+    message: "cuSOLVER (linear algebra) was taken to need no workspace. \
               On a real card it can take several times its input.",
 };
 pub const CUSPARSE: Guess = Guess {
@@ -69,6 +69,10 @@ pub const MANAGED_MEMORY: Guess = Guess {
 pub const SHARED_MEMORY: Guess = Guess {
     code: "shared-device-memory",
     message: "Device memory shared between processes is counted once, and reads as zeros in the receiver.",
+};
+pub const DEVICE_LOOP: Guess = Guess {
+    code: "device-loop",
+    message: "A loop whose condition is computed on the card was ended after 1,000 turns.",
 };
 pub const OWN_RUNTIME: Guess = Guess {
     code: "own-cuda-runtime",

@@ -4,14 +4,14 @@
 //! passes a preloaded library by. So the null GPU answers `dlsym` too.
 
 use std::ffi::{CStr, c_char};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use crate::abi::Out;
 use crate::driver::device::{Ordinal, on_card};
-use crate::loader;
 use crate::process::process;
 use crate::status::Status;
+use crate::{guesses, loader};
 
 /// The driver and NVML are not here: those names lead to the null GPU already, or to a limit in front of it.
 const STOOD_IN_FOR: &[&str] =
@@ -59,6 +59,20 @@ fn stand_in(library: usize, name: &CStr) -> Option<usize> {
     let path = loader::library_at(loader::symbol(library, name)?)?;
     let file = path.to_str().ok()?.rsplit('/').next()?;
     STOOD_IN_FOR.iter().any(|start| file.starts_with(start)).then(|| loader::own_function(text))?
+}
+
+/// Takes the condition of a loop, as read from the device. No kernel will ever change one that is true.
+pub fn is_endless_loop(condition: bool) -> bool {
+    const MOST_TURNS: u32 = 1000;
+    static TURNS: AtomicU32 = AtomicU32::new(0);
+    let is_endless = condition && IS_SERVING.load(Relaxed) && TURNS.fetch_add(1, Relaxed) >= MOST_TURNS;
+    if is_endless {
+        guesses::DEVICE_LOOP.note();
+    }
+    if is_endless || !condition {
+        TURNS.store(0, Relaxed);
+    }
+    is_endless
 }
 
 /// The device and size of each region, oldest first. TensorFlow does not tell how large its pool is.

@@ -1,9 +1,9 @@
 //! Copies and fills. They finish at once, on any stream, and check their device ranges first.
 
 use super::memory::{Kind, memory};
-use crate::abi::Handle;
-use crate::contents;
+use crate::abi::{Handle, Out, Word};
 use crate::status::{INVALID_VALUE, Result, Status, require};
+use crate::{contents, xla};
 
 /// Whether a range is device memory. That must be allocated, and open to some device.
 fn check(start: usize, bytes: usize) -> Result<bool> {
@@ -26,6 +26,12 @@ pub extern "C" fn cuMemcpy(target: usize, source: usize, bytes: usize) -> Status
         unsafe { contents::copy(target, source, bytes, is_from_device) };
     }
     Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpyDtoHAsync_v2(target: Out<u8>, source: usize, bytes: usize) -> Status {
+    cuMemcpy(Word::from(target).0, source, bytes)?;
+    if bytes == 1 && xla::is_endless_loop(target.input().get()? != 0) { target.set(0) } else { Ok(()) }
 }
 
 #[unsafe(no_mangle)]

@@ -34,6 +34,8 @@ struct Network {
     hidden: usize,
     /// Smaller than `hidden` in an LSTM with a projection.
     output: usize,
+    /// The numbers that it was described with, in their order.
+    settings: [u32; 12],
 }
 
 impl Network {
@@ -108,8 +110,8 @@ extern "C" fn cudnnDestroyTensorDescriptor(descriptor: Handle) -> Status {
 #[unsafe(no_mangle)]
 #[rustfmt::skip]
 extern "C" fn cudnnSetRNNDescriptor_v8(
-    network: Handle, _algorithm: u32, cell: u32, bias: u32, is_bidirectional: u32, skips_input: u32,
-    data_type: u32, _precision: u32, _math: u32, input: u32, hidden: u32, projection: u32, layers: u32,
+    network: Handle, algorithm: u32, cell: u32, bias: u32, is_bidirectional: u32, skips_input: u32,
+    data_type: u32, precision: u32, math: u32, input: u32, hidden: u32, projection: u32, layers: u32,
 ) -> Status {
     store(network, Network {
         data_type,
@@ -121,7 +123,30 @@ extern "C" fn cudnnSetRNNDescriptor_v8(
         input: input as usize,
         hidden: hidden as usize,
         output: if projection == 0 { hidden } else { projection } as usize,
+        settings: [
+            algorithm, cell, bias, is_bidirectional, skips_input, data_type,
+            precision, math, input, hidden, projection, layers,
+        ],
     })
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn cudnnGetRNNDescriptor_v8(
+    network: Handle, algorithm: Out<u32>, cell: Out<u32>, bias: Out<u32>, is_bidirectional: Out<u32>,
+    skips_input: Out<u32>, data_type: Out<u32>, precision: Out<u32>, math: Out<u32>, input: Out<u32>,
+    hidden: Out<u32>, projection: Out<u32>, layers: Out<u32>, dropout: Out<Handle>, flags: Out<u32>,
+) -> Status {
+    let outputs = [
+        algorithm, cell, bias, is_bidirectional, skips_input, data_type,
+        precision, math, input, hidden, projection, layers,
+    ];
+    for (output, value) in outputs.into_iter().zip(load::<Network>(network)?.settings) {
+        output.offer(value);
+    }
+    dropout.offer(0);
+    flags.offer(0);
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
