@@ -6,12 +6,41 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ._autobatch import autobatch, check_train_batch_size
+    from ._errors import DoesNotFitError
     from ._pool import install
+    from ._predict import Predictions, predict, predict_batches
+    from ._search import BatchPlan, find_batch_size
+    from ._sequences import PadCollate, TokenBudgetSampler
 
-__all__ = ["install"]
+__all__ = [
+    "BatchPlan",
+    "DoesNotFitError",
+    "PadCollate",
+    "Predictions",
+    "TokenBudgetSampler",
+    "autobatch",
+    "check_train_batch_size",
+    "find_batch_size",
+    "install",
+    "predict",
+    "predict_batches",
+]
 
 # Each name's module is imported at its first use, so that `import memfit` does not import torch.
-_MODULES = {"install": "_pool"}
+_MODULES = {
+    "BatchPlan": "_search",
+    "DoesNotFitError": "_errors",
+    "PadCollate": "_sequences",
+    "Predictions": "_predict",
+    "TokenBudgetSampler": "_sequences",
+    "autobatch": "_autobatch",
+    "check_train_batch_size": "_autobatch",
+    "find_batch_size": "_search",
+    "install": "_pool",
+    "predict": "_predict",
+    "predict_batches": "_predict",
+}
 
 if not TYPE_CHECKING:
 

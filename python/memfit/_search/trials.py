@@ -1,0 +1,184 @@
+"""Runs the user's step at one batch size, from the state that a fresh process would have."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .. import _core
+from .._errors import is_out_of_memory, requested_bytes
+from .._messages import warn
+from .room import MIB, Room
+from .state import SavedState
+
+# After the call that makes the optimizer's state, the allocator takes a few more to settle.
+_FEWEST_LATER_CALLS = 2
+_MOST_LATER_CALLS = 8
+# A gradient scaler skips the first steps, and a step may accumulate over many calls.
+_PATIENCE = 32
+_DDP_BUCKET_BYTES = 25 * MIB
+
+
+@dataclass
+class Ran:
+    peak_bytes: int
+    #: Outside the optimizer's step, whose peak hides the batch's share in small trials.
+    growing_peak_bytes: int
+    history: _core.History | None
+
+
+@dataclass
+class RanOut:
+    needed_bytes: int
+
+
+class Trials:
+    def __init__(
+        self,
+        step: Callable[[int], object],
+        state: SavedState,
+        room: Room,
+        distributed: bool,
+        effective: int | None,
+    ) -> None:
+        self._step, self._state, self._room = step, state, room
+        self._distributed, self._effective = distributed, effective
+        # A wrapper that holds another optimizer steps through that one.
+        self._awaited = {
+            id(it)
+            for it in state.optimizers
+            if not isinstance(vars(it).get("optimizer"), torch.optim.Optimizer)
+        }
+        self._stepped: set[int] = set()
+        self._stranger: str | None = None
+        self._live_before = self._peak = self._growing_peak = 0
+
+    def run(self, batch: int) -> Ran | RanOut:
+        if self._room.device.type == "cuda" and torch.backends.cudnn.benchmark:
+            # Tuning tries workspaces as large as the free memory, which says nothing about the batch.
+            tuning = self._attempt(batch, later_calls=False)
+            if isinstance(tuning, RanOut):
+                return tuning
+        return self._attempt(batch, later_calls=True)
+
+    def put_back(self) -> None:
+        self._state.restore(self._sweep)
+
+    def _sweep(self) -> None:
+        self._room.release()
+        # A collection can take longer than a trial.
+        if self._room.live_bytes() != self._live_before:
+            gc.collect()
+
+    def _attempt(self, batch: int, later_calls: bool) -> Ran | RanOut:
+        self._room.release()
+        self._live_before = self._room.live_bytes()
+        self._room.reset_peak()
+        self._stepped.clear()
+        self._peak = self._growing_peak = 0
+        self._room.start_recording()
+        ran_out = None
+        try:
+            with self._watching_optimizers(), self._other_memory(batch) as before_call:
+                self._call_until_steady(batch, before_call, later_calls)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            ran_out = RanOut(self._room.held_bytes() + requested_bytes(error))
+        finally:
+            history = self._room.stop_recording()
+        self._note_peak(growing=True)
+        self.put_back()
+        return ran_out or Ran(self._peak, self._growing_peak, history)
+
+    def _call_until_steady(self, batch: int, before_call: Callable[[], None], later_calls: bool) -> None:
+        def call() -> None:
+            before_call()
+            self._step(batch)
+            # Under a caller's autocast, cast weights would outlive the step.
+            torch.clear_autocast_cache()
+            if self._stranger:
+                raise ValueError(self._stranger)
+
+        call()
+        if not later_calls:
+            return
+        for _ in range(_PATIENCE):
+            if self._awaited <= self._stepped:
+                break
+            call()
+        else:
+            warn(
+                f"an optimizer in restore did not step in {_PATIENCE} calls, "
+                "so the memory of its step is not counted"
+            )
+            self._awaited &= self._stepped
+        for calls in range(1, _MOST_LATER_CALLS + 1):
+            growths = self._room.growths()
+            call()
+            if calls >= _FEWEST_LATER_CALLS and self._room.growths() == growths:
+                break
+
+    def _note_peak(self, growing: bool) -> None:
+        peak = self._room.peak_bytes()
+        self._peak = max(self._peak, peak)
+        if growing:
+            self._growing_peak = max(self._growing_peak, peak)
+        self._room.reset_peak()
+
+    @contextlib.contextmanager
+    def _watching_optimizers(self) -> Iterator[None]:
+        def before(optimizer: Any, *_: Any) -> None:
+            if not any(optimizer is named for named in self._state.optimizers):
+                self._stranger = (
+                    f"the step runs an optimizer ({type(optimizer).__name__}) that is not in restore, so its "
+                    "changes could not be undone; make it outside the step, and add it to restore"
+                )
+                raise ValueError(self._stranger)
+            self._note_peak(growing=True)
+
+        def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+            self._stepped.add(id(optimizer))
+            # With a closure, the forward pass runs inside the optimizer's step.
+            self._note_peak(growing=any(map(callable, (*args[1:], *kwargs.values()))))
+
+        with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+            yield
+
+    @contextlib.contextmanager
+    def _other_memory(self, batch: int) -> Iterator[Callable[[], None]]:
+        """Holds what training will and the step does not: DDP's buckets, and gradients being accumulated."""
+        parameters = [it for it in self._state.parameters() if it.device == self._room.device]
+        accumulated = parameters if self._effective not in (None, batch) else []
+        held: dict[Any, torch.Tensor] = {}
+
+        def before_call() -> None:
+            for parameter in accumulated:
+                held.pop(parameter, None)
+                held[parameter] = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
+
+        def take_over(parameter: torch.Tensor) -> None:
+            held.pop(parameter, None)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(held.clear)
+            for number, size in enumerate(_bucket_sizes(parameters) if self._distributed else ()):
+                held[f"bucket {number}"] = torch.empty(size, dtype=torch.uint8, device=self._room.device)
+            for parameter in accumulated:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(take_over))  # type: ignore[no-untyped-call]
+            yield before_call
+
+
+def _bucket_sizes(parameters: list[torch.Tensor]) -> list[int]:
+    sizes = [0]
+    for parameter in reversed(parameters):
+        if sizes[-1] >= _DDP_BUCKET_BYTES:
+            sizes.append(0)
+        sizes[-1] += parameter.numel() * parameter.element_size()
+    return sizes

@@ -1,0 +1,57 @@
+"""The Python API. Its checks are in tests/jobs/api_*.py, since each group needs a process of its own."""
+
+import os
+import subprocess
+import sys
+
+from conftest import JOBS
+
+ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
+
+
+def checks(*names):
+    return [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        *(JOBS / name for name in names),
+    ]
+
+
+def run(*command):
+    environment = {**os.environ, **ENVIRONMENT}
+    result = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=600, check=False
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def dry_run(memfit, memory, *command):
+    card = ["--gpu", "rtx-4090", "--memory", memory, "--overhead", "0"]
+    result = memfit("dry-run", *card, "--", *command, env=ENVIRONMENT)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_importing_memfit_does_not_import_torch():
+    run(sys.executable, "-c", "import memfit, sys; dir(memfit); assert 'torch' not in sys.modules")
+
+
+def test_on_the_cpu():
+    run(*checks("api_predict.py", "api_cpu.py"))
+
+
+def test_on_the_null_gpu(memfit):
+    dry_run(memfit, "512MiB", *checks("api_cuda.py"))
+
+
+def test_two_ranks_with_different_budgets():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    output = run("env", "GLOO_SOCKET_IFNAME=lo", *torchrun, *loopback, JOBS / "api_ranks.py")
+    assert output.count("agreed") == 2
