@@ -27,6 +27,11 @@ fn digits(text: &str) -> usize {
     text.bytes().take_while(u8::is_ascii_digit).count()
 }
 
+/// Some locales print `20,00 MiB`.
+fn has_decimal_comma(text: &str) -> bool {
+    text.strip_prefix(',').is_some_and(|decimals| digits(decimals) == 2)
+}
+
 /// The whole number that opens `text`.
 pub fn number(text: &str) -> Option<u64> {
     text[..digits(text)].parse().ok()
@@ -35,14 +40,14 @@ pub fn number(text: &str) -> Option<u64> {
 /// The size that opens `text`, which saturates at `u64::MAX`, and the text after it.
 pub fn size_and_rest(text: &str) -> Option<(u64, &str)> {
     let mut end = digits(text);
-    if end > 0 && text[end..].starts_with('.') {
+    if end > 0 && (text[end..].starts_with('.') || has_decimal_comma(&text[end..])) {
         end += 1 + digits(&text[end + 1..]);
     }
     let (figure, rest) = text.split_at(end);
     let (unit, shift) = UNITS.iter().find(|(unit, _)| rest.starts_with(unit))?;
     let bytes = match figure.parse::<u64>() {
         Ok(whole) => whole.saturating_mul(1 << shift),
-        Err(_) => (figure.parse::<f64>().ok()? * (1u64 << shift) as f64) as u64,
+        Err(_) => (figure.replace(',', ".").parse::<f64>().ok()? * (1u64 << shift) as f64) as u64,
     };
     Some((bytes, &rest[unit.len()..]))
 }
@@ -69,7 +74,7 @@ pub fn size_before(text: &str, words: &str) -> Option<u64> {
     text.match_indices(words).find_map(|(end, _)| {
         let figure = UNITS.iter().find_map(|(unit, _)| text[..end].strip_suffix(unit))?;
         let mut start = without_digits(figure);
-        if let Some(whole) = figure[..start].strip_suffix('.')
+        if let Some(whole) = figure[..start].strip_suffix(['.', ','])
             && without_digits(whole) < whole.len()
         {
             start = without_digits(whole);

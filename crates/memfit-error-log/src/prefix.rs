@@ -26,6 +26,14 @@ pub fn strip<'a>(line: &'a str, expects_shape: bool, writer: &mut String) -> &'a
     }
 }
 
+/// JAX shares its allocator's messages with TensorFlow. Only the source path in their prefix differs.
+pub fn is_from_jax(line: &str, text: &str) -> bool {
+    ["Allocator (", "failed to allocate", "gpu_async"].iter().any(|opening| text.starts_with(opening))
+        && ["external/xla/", "external/tsl/", "external/org_tensorflow/"]
+            .iter()
+            .any(|path| line.contains(path))
+}
+
 /// How much of `line` repeats the start of `previous` up to a separator, digits apart.
 /// This finds prefixes of forms that `strip` does not know.
 pub fn repeated(line: &str, previous: &str) -> usize {
@@ -127,7 +135,7 @@ fn bracketed(text: &str, expects_shape: bool) -> Option<(usize, bool)> {
         || ["rank", "pid", "default", "worker", "pod/", "node"].iter().any(|name| inside.contains(name));
     let is_tag = match closer {
         b']' if only_numbers => is_label || (is_number(&inside) && inside.len() < 4 && !expects_shape),
-        b']' => !inside.contains("memory"),
+        b']' => !inside.contains("memory") && !inside.starts_with('['),
         b')' => names_writer && !only_numbers,
         _ => inside.starts_with("std"),
     };

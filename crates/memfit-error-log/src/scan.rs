@@ -28,6 +28,17 @@ pub struct Found {
 
 impl Found {
     fn offer(&mut self, message: Message) {
+        // Summaries repeat a message and cut it short.
+        if let Some(best) = &mut self.best
+            && best.weight() == message.weight()
+            && best.requested == message.requested
+            && best.total.is_some() != message.total.is_some()
+        {
+            if message.total.is_some() {
+                *best = message;
+            }
+            return;
+        }
         let best = self.best.as_ref().map(|best| (best.weight(), best.line));
         match best {
             Some((weight, _)) if message.weight() < weight => return,
@@ -122,6 +133,9 @@ pub fn scan(log: &[u8], encoding: Encoding) -> Found {
         }
         found.lacked_host_memory |= text.ends_with("Killed") || text.starts_with("Killed");
         let writer = &mut writers[current];
+        if prefix::is_from_jax(line, text) {
+            writer.push("jax", number);
+        }
         writer.push(&text[prefix::repeated(text, &previous)..], number);
         text.clone_into(&mut previous);
         if writer.text.len() > PIECE {

@@ -80,7 +80,7 @@ impl Message {
     pub fn weight(&self) -> u8 {
         match (self.form, self.requested.or(self.total)) {
             (Form::Warning, None) => 0,
-            (Form::Warning, Some(_)) => 2,
+            (Form::Warning | Form::Statistics, Some(_)) => 2,
             (_, None) => 1,
             _ => 3,
         }
@@ -142,7 +142,7 @@ pub fn merge(open: &mut Message, next: &Message) -> bool {
         _ => true,
     };
     match (open.form, next.form) {
-        (Form::Report | Form::Statistics, Form::Statistics) => {
+        (Form::Report | Form::Statistics | Form::Exception, Form::Statistics) => {
             if open.total.is_none() || open.total_is_pool {
                 open.total = next.total.or(open.total);
                 open.total_is_pool = true;
@@ -150,12 +150,13 @@ pub fn merge(open: &mut Message, next: &Message) -> bool {
             open.allocated = next.allocated.or(open.allocated);
             open.free = open.free.or(next.free);
         }
+        (Form::Exception, Form::Report) if same_request => {}
         (Form::Statistics, Form::Report) => {
             (open.form, open.requested, open.line) = (Form::Report, next.requested, next.line);
         }
         (Form::Report | Form::Statistics | Form::Exception, Form::Exception) if same_request => {
             // The exception is often printed again as it travels up.
-            if open.framework != Framework::Jax || next.device.is_some() {
+            if open.form != Form::Exception {
                 open.framework = next.framework;
             }
             open.form = Form::Exception;
@@ -176,17 +177,15 @@ fn first(text: &str, length: usize) -> &str {
     &text[..text.len().min(length)]
 }
 
-/// For wordings that several frameworks share: the one named last before the message.
+/// For the wordings of XLA, which several frameworks share: the one named last before the message.
 fn named_framework(reading: Reading, otherwise: Framework) -> Framework {
-    const NAMES: [(&str, Framework); 8] = [
-        ("torch", Framework::PyTorch),
+    const NAMES: [(&str, Framework); 6] = [
+        ("torchxla", Framework::PyTorch),
         ("tensorflow", Framework::TensorFlow),
-        ("localxla", Framework::TensorFlow),
+        ("keras", Framework::TensorFlow),
         ("resourceexhaustederror", Framework::TensorFlow),
         ("jax", Framework::Jax),
         ("xlaruntimeerror", Framework::Jax),
-        ("paddle", Framework::Paddle),
-        ("(external)", Framework::Paddle),
     ];
     let places = NAMES.iter().filter_map(|(name, framework)| Some((reading.before.rfind(name)?, *framework)));
     places.max_by_key(|place| place.0).map_or(otherwise, |place| place.1)
@@ -198,6 +197,10 @@ fn torch_caching(Reading { before, after, .. }: Reading) -> Option<Message> {
         _ if before.ends_with("npu") => Memory::Npu,
         _ => Memory::Gpu,
     };
+    // What follows the message may have sizes of its own.
+    let ends = ["butunallocated", "intotalbypytorch", "cached)"];
+    let after =
+        first(after, ends.iter().filter_map(|end| Some(after.find(end)? + end.len())).min().unwrap_or(600));
     let requested = size(after.strip_prefix("morethan").unwrap_or(after));
     let allocated = size_before(after, "alreadyallocated").or_else(|| size_before(after, "isallocatedby"));
     let reserved = size_before(after, "reservedintotal");
@@ -275,13 +278,14 @@ fn bare(reading: Reading) -> Option<Message> {
     // A traceback may quote the code that looks for the message.
     let is_code = ["instr(", "notin", "inrepr(", "ine.", "inerr", "inexc", "inmsg", "inmessage"];
     let is_code = is_code.iter().any(|code| reading.after.starts_with(code));
-    (!is_code).then(|| Message::new(named_framework(reading, Framework::PyTorch), Memory::Gpu, None))
+    (!is_code).then(|| Message::new(Framework::PyTorch, Memory::Gpu, None))
 }
 
 fn library(reading: Reading) -> Option<Message> {
     let is_tensorflow = ["handle:cublas", "handle:cudnn"].iter().any(|words| reading.before.ends_with(words));
-    let otherwise = if is_tensorflow { Framework::TensorFlow } else { Framework::PyTorch };
-    Some(Message { form: Form::Library, framework: named_framework(reading, otherwise), ..bare(reading)? })
+    let framework =
+        if is_tensorflow { named_framework(reading, Framework::TensorFlow) } else { Framework::PyTorch };
+    Some(Message { form: Form::Library, framework, ..bare(reading)? })
 }
 
 /// The driver's own status code, which TensorFlow logs and may outlive.
@@ -402,9 +406,11 @@ fn tensorflow_pinned(Reading { after, .. }: Reading) -> Option<Message> {
 }
 
 fn xla_request(reading: Reading) -> Option<Message> {
+    let in_graph = first(reading.after, 40).contains("[[node");
+    let framework = if in_graph { Framework::TensorFlow } else { named_framework(reading, Framework::Jax) };
     Some(Message {
         program: size_after(reading.after, "totalallocation"),
-        ..Message::new(named_framework(reading, Framework::Jax), Memory::Gpu, Some(size(reading.after)?))
+        ..Message::new(framework, Memory::Gpu, Some(size(reading.after)?))
     })
 }
 

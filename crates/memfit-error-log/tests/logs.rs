@@ -179,6 +179,17 @@ fn statistics_far_below_their_report_still_count() {
 }
 
 #[test]
+fn what_surrounds_a_message_does_not_change_it() {
+    let above =
+        "  File \"/env/site-packages/torch/nn/module.py\", line 9, in forward\n    return paddle(x)\n";
+    for sample in samples() {
+        check(&sample, format!("{above}{}\nupload: 2.00 GiB allowed\n", sample.text));
+    }
+    let sample = &own_samples()[0];
+    check(sample, format!("{}\nFAILED test_step - {}...", sample.text, &sample.text[..80]));
+}
+
+#[test]
 fn host_ram_is_told_from_the_card() {
     let found =
         diagnose(b"DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes.").unwrap();

@@ -29,9 +29,9 @@ impl Screen {
         self.paragraph("", heading);
     }
 
-    /// Later lines hang under the end of `lead`.
+    /// Later lines hang under the end of `lead`, and never at the margin, where a name could pass for a heading.
     fn paragraph(&mut self, lead: &str, text: &str) {
-        let indent = " ".repeat(lead.len());
+        let indent = " ".repeat(lead.len().max(2));
         let options = textwrap::Options::new(WIDTH)
             .initial_indent(lead)
             .subsequent_indent(&indent)
@@ -68,6 +68,13 @@ pub fn report(report: &Report) -> String {
         screen.line(&refusal);
     }
     findings(&mut screen, "Findings", &explanation.findings, explanation, FINDINGS_IN_FULL);
+    if !explanation.notes.is_empty() {
+        screen.line("");
+    }
+    for note in explanation.notes.iter().take(FINDINGS_IN_FULL) {
+        screen.paragraph("Note: ", note);
+    }
+    screen.more(explanation.notes.len(), FINDINGS_IN_FULL);
     if let Some(device) = words::main_device(explanation) {
         breakdown(&mut screen, explanation, device);
         other_devices(&mut screen, explanation, device);

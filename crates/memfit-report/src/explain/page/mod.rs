@@ -24,13 +24,7 @@ const MOST_ROWS: usize = 40;
 
 fn document(subject: &str, tone: &str, headline: &str, lead: &str, body: &str, caveats: &[Caveat]) -> String {
     let (subject, headline) = (escaped(subject), escaped(headline));
-    let caveats =
-        each(caveats.iter().take(MOST_ROWS), |caveat| format!("<li>{}</li>", prose(&caveat.message)));
-    let caveats = if caveats.is_empty() {
-        caveats
-    } else {
-        section("What this could not see", "", &format!(r#"<ul class="card caveats">{caveats}</ul>"#))
-    };
+    let caveats = list("What this could not see", "", caveats.iter().map(|caveat| &caveat.message));
     format!(
         r#"<!doctype html>
 <html lang="en"><head><meta charset="utf-8">{PAGE_MARKER}
@@ -93,6 +87,7 @@ pub fn report(report: &Report) -> String {
         device::overview(explanation, device) + &timeline::chart(explanation, device, devices.len())
     });
     body += &findings("Findings", &explanation.findings, explanation);
+    body += &list("Worth knowing", "", &explanation.notes);
     body += &panels(&|device| device::details(explanation, device));
     if let Some(coverage) = explanation.coverage {
         let framework =
@@ -101,6 +96,16 @@ pub fn report(report: &Report) -> String {
         body += &[r#"<p class="note">"#, &escaped(&seen), "</p>"].concat();
     }
     document(&words::subject(report.source, explanation), tone, &headline, &lead, &body, &explanation.caveats)
+}
+
+/// A section of sentences, or nothing if there are none.
+fn list<'a>(heading: &str, aside: &str, items: impl IntoIterator<Item = &'a String>) -> String {
+    let items = each(items.into_iter().take(MOST_ROWS), |item| format!("<li>{}</li>", prose(item)));
+    if items.is_empty() {
+        items
+    } else {
+        section(heading, aside, &format!(r#"<ul class="card list">{items}</ul>"#))
+    }
 }
 
 fn findings(heading: &str, findings: &[Finding], explanation: &Explanation) -> String {
@@ -150,11 +155,8 @@ pub fn log(report: &LogReport) -> String {
         let line = diagnosis.limit_bytes.map_or(("Total", total), |limit| ("Allowed", limit));
         body += &[r#"<div class="card">"#, &markup::gauge(&segments, Some(line)), "</div>"].concat();
     }
-    let list = |items: &[String]| {
-        format!(r#"<ul class="card steps">{}</ul>"#, each(items, |item| format!("<li>{}</li>", prose(item))))
-    };
-    body += &section("Why", diagnosis.cause.code(), &list(&diagnosis.arithmetic));
-    body += &section("What to do", "", &list(&diagnosis.next_steps));
+    body += &list("Why", diagnosis.cause.code(), &diagnosis.arithmetic);
+    body += &list("What to do", "", &diagnosis.next_steps);
     body +=
         r#"<p class="note">A log shows one moment, so there is no timeline, and no holder can be named.</p>"#;
     let tone = if diagnosis.cause == Cause::Unknown { "" } else { "bad" };
