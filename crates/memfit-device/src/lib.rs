@@ -2,10 +2,12 @@
 
 mod budget;
 mod cards;
+mod limit;
 mod local;
 mod size;
 
 pub use budget::Budget;
 pub use cards::{Card, UnknownCard};
+pub use limit::{Limit, LimitError};
 pub use local::{LocalCard, Machine, NoLocalCard};
 pub use size::{GIB, KIB, MIB, Size, SizeError, parse_size};

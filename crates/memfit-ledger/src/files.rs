@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code)]
 
+use std::ffi::CStr;
 use std::fs::{File, Metadata, OpenOptions, Permissions};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -22,6 +23,17 @@ pub fn random_id() -> io::Result<u64> {
 pub fn own_user() -> u32 {
     // SAFETY: `geteuid` has no preconditions.
     unsafe { libc::geteuid() }
+}
+
+/// The user's login name, or else the number.
+pub fn user_name(user: u32) -> String {
+    let (mut text, mut found) = (vec![0; 16 << 10], std::ptr::null_mut());
+    // SAFETY: `entry` is plain data, and on success its name is a C string inside `text`.
+    unsafe {
+        let mut entry = std::mem::zeroed();
+        libc::getpwuid_r(user, &raw mut entry, text.as_mut_ptr(), text.len(), &raw mut found);
+        if found.is_null() { user.to_string() } else { CStr::from_ptr(entry.pw_name).to_string_lossy().into() }
+    }
 }
 
 /// Asks about or takes a lock on the whole file. It belongs to the open file, and so is inherited with it.

@@ -21,6 +21,10 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn user_name(&self) -> String {
+        files::user_name(self.user)
+    }
+
     /// The job's share of a card that it booked or has used, with its use if that can be seen.
     pub fn on(&self, card: &str) -> Option<(&Share, Option<Usage>)> {
         let index = self.record.shares.iter().position(|share| share.card == card)?;

@@ -22,6 +22,11 @@ pub enum RunError {
     NoCard(#[from] NoLocalCard),
     #[error("--limit cannot attach: {0}")]
     CannotAttach(String),
+    #[error(
+        "--limit cannot attach inside a job that `memfit run` started, since shares do not nest; \
+         give --limit to the outer job, or start this one outside it"
+    )]
+    Nested,
     #[error("a limit of {} is more than {card} has, {}; lower --limit", Size(*.limit), Size(*.total))]
     LargerThanCard { limit: u64, total: u64, card: String },
     #[error(
@@ -31,8 +36,11 @@ pub enum RunError {
     NothingUsable { limit: u64, overhead: u64 },
     #[error("{0}")]
     Overbooked(String),
-    #[error("the ledger in {} cannot be used ({cause}); MEMFIT_LEDGER names another folder", .folder.display())]
-    Ledger { folder: PathBuf, cause: io::Error },
+    #[error(
+        "the job's share cannot be recorded ({cause}); check that {} and {} are writable and have room",
+        .entries.display(), .jobs.display()
+    )]
+    Ledger { entries: PathBuf, jobs: PathBuf, cause: io::Error },
     #[error(
         "process {0} of the job reached the card around the limit, so the job was ended. Let it keep LD_PRELOAD, \
          LD_LIBRARY_PATH and MEMFIT_LIMIT_JOB, and open the driver by name and not by path"
@@ -48,7 +56,7 @@ impl RunError {
             Self::CommandNotFound(_) | Self::CannotExecute { .. } => "command-not-found",
             Self::Interrupted(_) => "interrupted",
             Self::NoCard(_) => "no-card",
-            Self::CannotAttach(_) | Self::Bypassed(_) => "cannot-attach",
+            Self::CannotAttach(_) | Self::Nested | Self::Bypassed(_) => "cannot-attach",
             Self::LargerThanCard { .. } | Self::NothingUsable { .. } => "bad-limit",
             Self::Overbooked(_) => "overbooked",
             Self::Ledger { .. } => "ledger",
