@@ -4,7 +4,7 @@ use foldhash::HashSet;
 use memfit_trace::{AllocationId, Category};
 
 use crate::course::Course;
-use crate::files::{Holding, Nature, Scan, Tick};
+use crate::files::{Holding, Nature, Scan, Tag, Tick};
 use crate::lives::{Census, Life};
 
 /// No user writes a longer name, and a linked list would otherwise take quadratic time.
@@ -45,7 +45,8 @@ impl<'a> Holders<'a> {
             .filter(|id| !named.contains(id))
             .map(|id| (&lives[*id as usize], *id))
             .filter(|(life, _)| {
-                life.is_tensor() && matches!(life.category, Category::Activations | Category::Inputs)
+                life.was(Tag::BuildsGraph)
+                    && matches!(life.category, Category::Activations | Category::Inputs)
             })
             .map(|(life, id)| (life.born, id))
             .collect();

@@ -81,11 +81,8 @@ fn interpret(mut recording: Recording) -> (u64, Trace) {
             saw_evaluation: course.saw_evaluation(),
             completed: header.completed,
         }),
-        caveats: [
-            caveats(header, position),
-            notes.iter().map(|note| Caveat::new("checkpoint-freed", note)).collect(),
-        ]
-        .concat(),
+        caveats: caveats(header, position),
+        notes,
         ..About::default()
     };
     (highest, trace)

@@ -75,6 +75,7 @@ impl Life {
 
     fn touch(&mut self, tag: Tag, tick: Tick, course: &Course) {
         let round = course.round(tick);
+        self.tags |= u16::from(course.at(tick).builds_graph) << Tag::BuildsGraph as u16;
         let is_first_read = tag == Tag::Read && self.rounds_read == 0 && round == course.round(self.born) + 1;
         if is_first_read || round == course.round(self.settled) {
             self.settled = tick;

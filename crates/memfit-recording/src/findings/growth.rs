@@ -38,7 +38,9 @@ pub fn find(subject: &Subject, blamed: &mut Blamed) -> Vec<Evidence> {
     // A loss and a recurrent state may hold the same chain of graphs. The state is what carries it on.
     piles.sort_by_cached_key(|(scan, pile)| {
         let is_state = matches!(&pile.held[..], [only] if subject.life(only.allocation).was(Tag::Input));
-        Reverse((is_state, subject.bytes(&pile.members), scan.tick))
+        // A function's list becomes part of a cycle when the function returns, if an exception has its frame.
+        let has_name = scan.manner(&pile.held) != Nature::Cycle;
+        Reverse((is_state, has_name, subject.bytes(&pile.members), scan.tick))
     });
     let mut judged = Blamed::default();
     let mut found = Vec::new();

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import gc
 import os
+import sys
 import threading
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
@@ -62,6 +63,7 @@ class Recorder:
         self._thread = _Thread()
         self._lock = threading.RLock()
         self._uploads: Uploads = {}
+        self._loads: Uploads = {}
         self._steps: dict[int, int] = {}
         self._optimizers_stepping = 0
         self._backward_depth = 0
@@ -76,15 +78,17 @@ class Recorder:
 
     def start(self) -> None:
         global _running
-        if _running is not None:
+        # In a dry run the launcher's copy of the probe already stands before the operators.
+        operators = sys.modules.get("_memfit_probe.values.dispatch", dispatch)
+        if _running is not None or operators.is_observed():
             raise RuntimeError("memfit is already recording this process")
         self._journal = Journal(self._spool_folder)
         self._source.start(self._stacks)
         _running, self.is_running = self, True
         self._graph_thread = threading.get_ident()
         hooks.install(self, self._patches)
-        dispatch.observe(self, self._source.backend)
-        self._patches.on_undo(dispatch.stop_observing)
+        operators.observe(self, self._source.backend)
+        self._patches.on_undo(operators.stop_observing)
         _stop_in_children()
 
     def stop(self, folder: str | os.PathLike[str], completed: bool = False) -> None:
@@ -138,8 +142,7 @@ class Recorder:
         read_tag, written_tag = (JOINED, JOINT) if name == "cat" else (READ, WRITTEN)
         if name == "copy_" and on_cuda and written and reads and call.reads[0].is_cpu:
             written_tag = UPLOADED
-            if len(self._uploads) < _MOST_UPLOADS and self._label is not None:
-                self._uploads[reads[0]] = (call.reads[0].nbytes, self._label[0])
+            self._note_upload(reads[0], call.reads[0].nbytes)
         self._touched.update(
             [read_tag | found for found in reads], [written_tag | found for found in written]
         )
@@ -201,7 +204,16 @@ class Recorder:
         self._touched.add(READ | _storage_address(storage))
 
     def note_loaded(self, storage: Any) -> None:
-        self._touched.add(LOADED | _storage_address(storage))
+        found = _storage_address(storage)
+        self._touched.add(LOADED | found)
+        if self._on_cuda and found and len(self._loads) < _MOST_UPLOADS:
+            self._loads[found] = (storage.nbytes(), self._stacks.current())
+
+    def _note_upload(self, source: int, size: int) -> None:
+        if len(self._uploads) < _MOST_UPLOADS and self._label is not None:
+            # The line that loaded a checkpoint says more than the one that copied it.
+            load = self._loads.get(source)
+            self._uploads[source] = load if load and load[0] == size else (size, self._label[0])
 
     def _begin_operator(self, thread: _Thread) -> None:
         if self._backward_depth and _C._current_graph_task_id() != -1:

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .sites import USER, origin
+from .sites import OWN, USER, origin
 
 # The text that follows the parent's name, and the object. Text that opens with `=` is a whole name.
 Reference = tuple[str, Any]
@@ -82,8 +82,9 @@ def references(value: Any) -> Iterator[Reference]:
         yield ".__self__", value.__self__
         yield "", value.__func__
     elif kind is types.FrameType:
-        if value.f_code.co_flags & inspect.CO_OPTIMIZED:
+        if value.f_code.co_flags & inspect.CO_OPTIMIZED and origin(value.f_code.co_filename) != OWN:
             yield from ((f".f_locals[{json.dumps(name)}]", item) for name, item in variables(value))
+        yield ".f_back", value.f_back
     elif kind is types.TracebackType:
         yield ".tb_frame", value.tb_frame
         yield ".tb_next", value.tb_next

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import sys
+import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -211,7 +212,8 @@ def _origin(frame: types.FrameType) -> int:
 
 def _frames() -> Iterator[types.FrameType]:
     """Those of every thread, outermost first, and those that a crash has left."""
-    for innermost in sys._current_frames().values():
+    # A frame that refers to itself would outlive this call, and with it the job's frames and their locals.
+    for innermost in {**sys._current_frames(), threading.get_ident(): sys._getframe(1)}.values():
         chain = []
         frame: types.FrameType | None = innermost
         while frame is not None:

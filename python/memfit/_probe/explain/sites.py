@@ -9,16 +9,11 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-import torch
-
-_MEMFIT = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _TYPED_IN = ("<string>", "<stdin>", "<ipython-input", "<python-input")
 
-USER, LIBRARY, PLUMBING = range(3)
+USER, LIBRARY, PLUMBING, OWN = range(4)
 
 
 class Line(NamedTuple):
@@ -29,11 +24,13 @@ class Line(NamedTuple):
 
 @functools.cache
 def origin(file: str) -> int:
-    """Whose code a file is. Plumbing is torch, the standard library and memfit."""
+    """Whose code a file is. Plumbing is torch and the standard library, and memfit's is its own."""
     if file.startswith("<"):
         return USER if file.startswith(_TYPED_IN) else PLUMBING
-    if file.startswith((_PROBE, _TORCH)) or (file.startswith(_MEMFIT) and _MEMFIT.endswith("/memfit/")):
-        return PLUMBING
+    for package, whose in (("torch", PLUMBING), ("memfit", OWN), ("_memfit_probe", OWN)):
+        path = getattr(sys.modules.get(package), "__file__", None)
+        if path and file.startswith(os.path.dirname(path) + os.sep):
+            return whose
     if any(folder in file for folder in _INSTALLED):
         return LIBRARY
     return PLUMBING if file.startswith(_STANDARD) or "/torchinductor_" in file else USER

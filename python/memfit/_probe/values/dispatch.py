@@ -76,6 +76,10 @@ def observe(observer: Observer, backend: str) -> None:
         _hide_from_compiler(sys.modules["torch._dynamo"])
 
 
+def is_observed() -> bool:
+    return _observer is not None
+
+
 def stop_observing() -> None:
     global _observer
     _observer = None
