@@ -352,20 +352,20 @@ fn next_steps(cause: Cause, message: &Message) -> Vec<&'static str> {
              or raise the job's RAM limit.",
         ],
         (Cause::Fragmentation, Framework::PyTorch, Memory::Gpu) => vec![
-            "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (on ROCm, PYTORCH_HIP_ALLOC_CONF). \
+            "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` (on ROCm, `PYTORCH_HIP_ALLOC_CONF`). \
              `empty_cache()` will not help: PyTorch tried that before it failed.",
         ],
         (Cause::Fragmentation, Framework::TensorFlow, Memory::Gpu) => {
-            vec!["Set TF_GPU_ALLOCATOR=cuda_malloc_async."]
+            vec!["Set `TF_GPU_ALLOCATOR=cuda_malloc_async`."]
         }
         (Cause::Fragmentation, Framework::Jax, Memory::Gpu) => {
-            vec!["Keep preallocation on, or set XLA_PYTHON_CLIENT_ALLOCATOR=platform, which is slower."]
+            vec!["Keep preallocation on, or set `XLA_PYTHON_CLIENT_ALLOCATOR=platform`, which is slower."]
         }
         (Cause::Fragmentation, ..) => {
             vec!["Pad inputs to a few fixed shapes, so that freed blocks can be used again."]
         }
         (Cause::Capped, ..) => vec![
-            "Raise the fraction given to `set_per_process_memory_fraction` or in PYTORCH_CUDA_ALLOC_CONF, \
+            "Raise the fraction given to `set_per_process_memory_fraction` or in `PYTORCH_CUDA_ALLOC_CONF`, \
              or lower the batch size to stay within it.",
         ],
         (Cause::OtherProcess, _, Memory::Mps) => vec![
@@ -373,7 +373,7 @@ fn next_steps(cause: Cause, message: &Message) -> Vec<&'static str> {
         ],
         (Cause::OtherProcess, ..) => vec![
             "Find the holder with `memfit top` or the vendor's tool. Stop it, or choose another card with \
-             CUDA_VISIBLE_DEVICES.",
+             `CUDA_VISIBLE_DEVICES`.",
             "TensorFlow and JAX take most of a card once they start, even inside this process.",
         ],
         (Cause::Unknown, _, Memory::Gpu | Memory::Xpu | Memory::Npu) => vec![LOOK, SMALLER],
@@ -383,7 +383,7 @@ fn next_steps(cause: Cause, message: &Message) -> Vec<&'static str> {
         (Cause::LiveTensors, ..) if has_dry_run => steps.extend([FIT, EXPLAIN]),
         (Cause::Fragmentation | Cause::Unknown, ..) if has_dry_run => steps.push(EXPLAIN),
         (Cause::LiveTensors | Cause::Unknown, Framework::Jax, Memory::Gpu) => {
-            steps.push("JAX takes 75% of the card unless XLA_PYTHON_CLIENT_MEM_FRACTION says more.");
+            steps.push("JAX takes 75% of the card unless `XLA_PYTHON_CLIENT_MEM_FRACTION` says more.");
         }
         (Cause::LiveTensors | Cause::SingleAllocation, ..) if message.total_is_pool => steps.push(
             "The limit is what the allocator took at its start. If it is far below the card's size, \

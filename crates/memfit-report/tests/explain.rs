@@ -141,6 +141,14 @@ fn host_ram_stands_apart_from_the_gpu() {
 }
 
 #[test]
+fn growth_is_told_beside_the_verdict() {
+    let mut explanation = explanation("x");
+    explanation.findings[0].full_at_step = Some(40);
+    let text = report(&explanation).text();
+    assert!(text.lines().nth(1).unwrap().contains("would fill the card at about step 40"), "{text}");
+}
+
+#[test]
 fn names_stay_text() {
     let name = "</script><img src=x>\"\nFORGED\r\x1b[2J\u{202e}";
     let explanation = explanation(name);

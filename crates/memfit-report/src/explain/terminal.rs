@@ -2,7 +2,7 @@
 
 use memfit_analysis::explain::{Change, DeviceComparison, DeviceExplanation, Explanation, Finding};
 use memfit_device::Size;
-use memfit_trace::Caveat;
+use memfit_trace::{Caveat, Device};
 use textwrap::core::display_width;
 
 use super::{Against, LogReport, Report, words};
@@ -100,9 +100,8 @@ pub fn top(explanation: &Explanation) -> String {
 }
 
 fn breakdown(screen: &mut Screen, explanation: &Explanation, device: &DeviceExplanation) {
-    screen.heading(
-        &format!("In {} {}:", device.device, words::moment(explanation, device)).replace("In GPU", "On GPU"),
-    );
+    let preposition = if device.device == Device::Host { "In" } else { "On" };
+    screen.heading(&format!("{preposition} {} {}:", device.device, words::moment(explanation, device)));
     let tensors = device.peaks.peak_requested_bytes;
     let row = |label: &str, bytes: u64| format!("  {label:<17}{:>11}", Size(bytes));
     let mut left = Vec::new();

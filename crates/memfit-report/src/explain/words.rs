@@ -43,6 +43,10 @@ pub fn path(file: &str) -> String {
     one_line(&clip_start(packaged.or(relative).unwrap_or(file), LONGEST_NAME))
 }
 
+pub fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
+}
+
 pub fn place(file: Option<&str>, line: Option<u32>) -> Option<String> {
     let file = path(file?);
     Some(line.map_or_else(|| file.clone(), |line| format!("{file}:{line}")))
@@ -50,9 +54,12 @@ pub fn place(file: Option<&str>, line: Option<u32>) -> Option<String> {
 
 /// The command, or else the file that was read.
 pub fn subject(source: &str, explanation: &Explanation) -> String {
-    let Some((program, arguments)) = explanation.command.split_first() else { return path(source) };
-    let program = program.rsplit('/').next().unwrap_or(program);
-    let words: Vec<_> = [name(program)].into_iter().chain(arguments.iter().map(|word| path(word))).collect();
+    let Some((program, arguments)) = explanation.command.split_first() else {
+        return name(file_name(source));
+    };
+
+    let words: Vec<_> =
+        [name(file_name(program))].into_iter().chain(arguments.iter().map(|word| path(word))).collect();
     clip_end(&words.join(" "), 2 * LONGEST_NAME)
 }
 
@@ -126,6 +133,10 @@ pub fn lead(explanation: &Explanation) -> String {
         sentences
             .push(format!("The largest part is {largest}, at {} of the tensors.", percent(bytes, tensors)));
     }
+    if let Some(step) = explanation.findings.iter().filter_map(|finding| finding.full_at_step).min() {
+        // This matters more than the make-up of a peak that will not last.
+        sentences = vec![format!("Memory keeps growing, and would fill the card at about step {step}.")];
+    }
     let best = explanation.findings.iter().rev().max_by_key(|finding| finding.peak_saving_bytes);
     let count = text::counted(explanation.findings.len() as u64, "finding");
     sentences.push(match best {
@@ -147,7 +158,7 @@ pub fn moment(explanation: &Explanation, device: &DeviceExplanation) -> String {
     }
     let peak = &device.peak;
     let step = peak.step.map(|step| format!("step {step}"));
-    let place = place(peak.file.as_deref(), peak.line).map(|place| clip_start(&place, 48));
+    let place = place(peak.file.as_deref(), peak.line).map(|place| clip_start(file_name(&place), 48));
     let parts: Vec<_> = [step, peak.phase.as_deref().map(name), place].into_iter().flatten().collect();
     if parts.is_empty() { "at the peak".to_owned() } else { format!("at the peak ({})", parts.join(", ")) }
 }

@@ -7,7 +7,7 @@ use super::markup::{self, each, section};
 use super::{MOST_DEVICES, findings};
 use crate::explain::words;
 
-const MOST_LINES: usize = 12;
+const MOST_LINES: usize = 10;
 
 pub fn sections(comparison: &Comparison, explanation: &Explanation) -> String {
     each(comparison.devices.iter().take(MOST_DEVICES), device)

@@ -49,7 +49,7 @@ pub fn more(count: usize, shown: usize) -> String {
 pub fn line_label(file: Option<&str>, line: Option<u32>, function: Option<&str>) -> String {
     let Some(place) = words::place(file, line) else { return "<small>All other lines</small>".to_owned() };
     let function = escaped(&words::name(function.unwrap_or("")));
-    let short = escaped(&words::clip_start(&place, 44));
+    let short = escaped(&words::clip_start(words::file_name(&place), 32));
     format!(r#"<code title="{}">{short}</code> <small>{function}</small>"#, escaped(&place))
 }
 

@@ -55,7 +55,11 @@ pub fn report(report: &Report) -> String {
     let mut body = String::new();
     let (tone, headline, lead) = if let Some(against) = report.against {
         body += &changes::sections(against.comparison, explanation);
-        let lead = format!("Against {}. {}", words::path(against.source), words::headline(explanation));
+        let lead = format!(
+            "Against {}. {}",
+            words::name(words::file_name(against.source)),
+            words::headline(explanation)
+        );
         ("", words::comparison_headline(against.comparison), lead)
     } else {
         let tone = main.and_then(|device| device.fits).map_or("", |fits| if fits { "good" } else { "bad" });
@@ -161,7 +165,7 @@ pub fn log(report: &LogReport) -> String {
         r#"<p class="note">A log shows one moment, so there is no timeline, and no holder can be named.</p>"#;
     let tone = if diagnosis.cause == Cause::Unknown { "" } else { "bad" };
     document(
-        &words::path(report.source),
+        &words::name(words::file_name(report.source)),
         tone,
         &diagnosis.summary,
         &words::failure(diagnosis),

@@ -223,8 +223,8 @@ class Timeline {
         this.text("card", text, x, y, "center");
       },
     };
-    this.drawSizes(frame);
     this.drawAreas(frame);
+    this.drawSizes(frame);
     this.drawSteps(frame);
     this.drawMarks(frame);
     this.drawPointer(frame);
@@ -239,7 +239,9 @@ class Timeline {
     const stride = Math.max(1, roundStride(frame.ceiling / 1024 ** unit / 6) * 1024 ** unit);
     for (let bytes = 0; bytes <= frame.ceiling; bytes += stride) {
       const y = Math.round(frame.y(bytes)) + 0.5;
-      frame.line("rule", MARGIN.left, y, frame.right, y);
+      frame.pen.globalAlpha = 0.1;
+      frame.line("ink", MARGIN.left, y, frame.right, y);
+      frame.pen.globalAlpha = 1;
       const label = bytes ? `${+(bytes / 1024 ** unit).toFixed(2)} ${UNITS[unit]}` : "0";
       frame.text("soft", label, MARGIN.left - 8, y, "right");
     }
@@ -265,10 +267,10 @@ class Timeline {
     const { steps, phases } = this.data;
     const { pen, floor, right } = frame;
     const within = (event) => clamp(this.x(event), MARGIN.left, right);
-    const labelled = (text, from, to, y, colour) => {
+    const labelled = (texts, from, to, y, colour) => {
       const [left, end] = [within(from), within(to)];
-      if (end - left > pen.measureText(text).width + 6) frame.text(colour, text, (left + end) / 2, y, "center");
-      return end - left;
+      const fitting = texts.find((text) => end - left > pen.measureText(text).width + 6);
+      if (fitting) frame.text(colour, fitting, (left + end) / 2, y, "center");
     };
     const [firstPhase, lastPhase] = this.view.map((event) => countUpTo(this.phaseStarts, event));
     if (lastPhase - firstPhase < this.plotWidth / 8) {
@@ -277,7 +279,7 @@ class Timeline {
         const to = this.phaseStarts[index + 1] ?? this.whole[1];
         pen.fillStyle = frame.colour("well");
         pen.fillRect(within(from), floor + 3, Math.max(0, within(to) - within(from) - 1), 17);
-        labelled(name, from, to, floor + 12, "soft");
+        labelled([name, `${name.slice(0, 3)}.`, name.slice(0, 1)], from, to, floor + 12, "soft");
       }
     }
     const y = floor + (phases.length ? 31 : 14);
@@ -285,7 +287,7 @@ class Timeline {
     const stride = roundStride(Math.max(1, ((last - first) * 60) / this.plotWidth));
     for (let index = first; index <= Math.min(last, steps.length - 1); index++) {
       if ((index + 1) % stride) continue;
-      if (stride === 1) labelled(`step ${index + 1}`, steps[index - 1] ?? 0, steps[index], y, "ink");
+      if (stride === 1) labelled([`step ${index + 1}`, `${index + 1}`], steps[index - 1] ?? 0, steps[index], y, "ink");
       if (index === last) continue;
       const x = Math.round(this.x(steps[index])) + 0.5;
       frame.line("soft", x, MARGIN.top, x, floor + 3, [2, 4]);
