@@ -14,7 +14,8 @@ def install(host_limit: int | str | None = None) -> None:
     """Makes memfit's pool the allocator of this process's CPU tensors, from now on.
 
     `host_limit` is in bytes, or a size such as "4GiB". An allocation that would take the pool past
-    it raises `torch.OutOfMemoryError`. Tensors made earlier keep working, and are not counted.
+    it raises `torch.OutOfMemoryError`, or in older releases of PyTorch its base, `RuntimeError`.
+    Tensors made earlier keep working, and are not counted.
     Call it again to change the limit, or with `None` to lift it.
 
     Raises `ValueError` if the pool's tensors already need more, and `RuntimeError` if this

@@ -20,6 +20,8 @@ import memfit
 from memfit._probe import pool
 
 MIB = 1 << 20
+# Older releases catch the allocator's error, and throw a copy of its base class.
+OUT_OF_MEMORY = torch.OutOfMemoryError if torch.__version__ >= "2.16" else RuntimeError
 torch.set_num_threads(2)
 
 
@@ -70,7 +72,7 @@ def training_is_bit_identical_and_earlier_tensors_are_freed():
 
 def error_is_recognised():
     memfit.install(host_limit="16MiB")
-    error = raises(torch.OutOfMemoryError, torch.empty, 5 * MIB)
+    error = raises(OUT_OF_MEMORY, torch.empty, 5 * MIB)
     assert f"{20 * MIB} bytes" in str(error) and "limit 16.00 MiB" in str(error), error
     if importlib.util.find_spec("lightning"):
         from accelerate.utils import find_executable_batch_size
@@ -80,7 +82,7 @@ def error_is_recognised():
         fitted = find_executable_batch_size(lambda batch: len(torch.ones(batch, MIB)), 32)()
         assert 1 <= fitted <= 3
     memfit.install()
-    raises(torch.OutOfMemoryError, torch.empty, 1 << 58)
+    raises(OUT_OF_MEMORY, torch.empty, 1 << 58)
 
 
 def bad_limits_are_refused():
@@ -111,7 +113,7 @@ def out_of_memory_sweep_leaks_nothing():
         try:
             assert gradients() == expected
             break
-        except torch.OutOfMemoryError:
+        except OUT_OF_MEMORY:
             refused += 1
         finally:
             assert pool.statistics().peak_held_bytes <= limit
@@ -134,7 +136,9 @@ def forked_workers_run_beside_allocating_threads():
         thread.start()
     try:
         data = torch.arange(64.0).repeat(1000, 1).T
-        loader = torch.utils.data.DataLoader(data, 8, num_workers=2, multiprocessing_context="fork", timeout=120)
+        loader = torch.utils.data.DataLoader(
+            data, 8, num_workers=2, multiprocessing_context="fork", timeout=120
+        )
         for _ in range(2):
             assert torch.equal(torch.cat(list(loader)), data)
     finally:
@@ -169,7 +173,11 @@ def recording_is_labelled_and_bounded():
     addresses = [torch.empty(size).data_ptr() for size in (10, 20)]
     pool.stop_recording()
     words, dropped = pool.drain()
-    events = [(pool.ALLOCATE, addresses[0], 40), (pool.FREE, addresses[0], 40), (pool.ALLOCATE, addresses[1], 80)]
+    events = [
+        (pool.ALLOCATE, addresses[0], 40),
+        (pool.FREE, addresses[0], 40),
+        (pool.ALLOCATE, addresses[1], 80),
+    ]
     assert list(words) == [word for event in events for word in (*event, 0, 7)]
     assert (dropped, pool.events_recorded()) == (1, 3)
 

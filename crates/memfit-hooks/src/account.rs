@@ -94,7 +94,9 @@ pub fn script_ended() -> Option<&'static CString> {
     for (number, mut arena) in (0..COUNT).filter_map(|number| Some((number, arena::lock(number)?))) {
         let blocks = arena.live_blocks();
         arena.lingering = Some(blocks.iter().map(|block| block.address).collect());
-        words.extend(blocks.iter().flat_map(|at| [number as u64, at.address as u64, at.bytes as u64, at.label]));
+        words.extend(
+            blocks.iter().flat_map(|at| [number as u64, at.address as u64, at.bytes as u64, at.label]),
+        );
     }
     let account = account()?;
     write_words(&account.folder.join("blocks"), words.into_iter());

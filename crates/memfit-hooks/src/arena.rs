@@ -45,7 +45,13 @@ impl Recording {
 
     fn add(&mut self, action: u64, address: usize, bytes: usize, stream: Stream) {
         if self.events.len() < self.most_events {
-            self.events.push_back([action, address as u64, bytes as u64, stream.0 as u64, LABEL.load(Relaxed)]);
+            self.events.push_back([
+                action,
+                address as u64,
+                bytes as u64,
+                stream.0 as u64,
+                LABEL.load(Relaxed),
+            ]);
             self.recorded += 1;
         } else if self.most_events > 0 {
             self.dropped += 1;

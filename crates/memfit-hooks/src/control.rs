@@ -95,7 +95,12 @@ extern "C" fn memfit_events_recorded(number: usize) -> u64 {
 
 /// Moves the oldest events to `events`, which must have room for `room`, and says how many.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn memfit_drain(number: usize, events: *mut Event, room: usize, dropped: &mut u64) -> usize {
+unsafe extern "C" fn memfit_drain(
+    number: usize,
+    events: *mut Event,
+    room: usize,
+    dropped: &mut u64,
+) -> usize {
     let Some(mut arena) = arena::lock(number) else { return 0 };
     *dropped = arena.recording.dropped;
     let count = room.min(arena.recording.events.len());

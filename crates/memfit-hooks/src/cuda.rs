@@ -17,7 +17,8 @@ const CACHE_INFO: &CStr = c"_ZN5torch4cuda22CUDAPluggableAllocator22CUDAPluggabl
 pub fn attach() -> Result<(), String> {
     exceptions::check_available()?;
     arena::watch_forks();
-    let (Some(methods), Some(original)) = (linker::find(TORCH_CUDA, METHODS), linker::find(TORCH_CUDA, CACHE_INFO))
+    let (Some(methods), Some(original)) =
+        (linker::find(TORCH_CUDA, METHODS), linker::find(TORCH_CUDA, CACHE_INFO))
     else {
         return Err("no libtorch_cuda.so with a pluggable allocator is loaded".into());
     };
@@ -99,13 +100,16 @@ extern "C-unwind" fn memfit_cuda_set_fraction(fraction: f64, device: c_int) {
 /// A graph replays on addresses that the pool would meanwhile have given to other tensors.
 #[unsafe(no_mangle)]
 extern "C-unwind" fn memfit_cuda_refuse_capture() {
-    throw_error("CUDA graphs and torch.cuda.MemPool do not work on memfit's pool; leave out --allocator memfit");
+    throw_error(
+        "CUDA graphs and torch.cuda.MemPool do not work on memfit's pool; leave out --allocator memfit",
+    );
 }
 
 /// The largest workspace that cuDNN's benchmark may try.
 extern "C" fn cache_info(_allocator: usize, device: i8, largest_bytes: &mut usize) {
     let stats = arena::lock(number(device.into())).map(|arena| arena.stats()).unwrap_or_default();
-    let within_reach = (free_on_current_card() + stats.held_bytes).min(stats.limit_bytes.unwrap_or(usize::MAX));
+    let within_reach =
+        (free_on_current_card() + stats.held_bytes).min(stats.limit_bytes.unwrap_or(usize::MAX));
     *largest_bytes = within_reach.saturating_sub(stats.needed_bytes);
 }
 

@@ -7,7 +7,7 @@ use crate::linker::{find, function};
 pub const C10: &CStr = c"libc10.so";
 const CHECK_FAIL: &CStr = c"_ZN3c106detail14torchCheckFailEPKcS2_jS2_";
 const OUT_OF_MEMORY_TYPE: &CStr = c"_ZTIN3c1016OutOfMemoryErrorE";
-/// Before 2.7, the type is only in the libraries that throw or catch it.
+/// In older releases, the type is only in the libraries that throw or catch it.
 const HOMES_OF_THE_TYPE: [&CStr; 3] = [C10, c"libc10_cuda.so", c"libtorch_python.so"];
 /// A `c10::Error` takes under 200 bytes.
 const ERROR_BYTES: usize = 1024;
@@ -30,7 +30,8 @@ struct SourceLocation {
     line: u32,
 }
 
-const HERE: SourceLocation = SourceLocation { function: c"memfit".as_ptr(), file: c"memfit".as_ptr(), line: 0 };
+const HERE: SourceLocation =
+    SourceLocation { function: c"memfit".as_ptr(), file: c"memfit".as_ptr(), line: 0 };
 
 /// Without this, a refusal could not be reported at all.
 pub fn check_available() -> Result<(), String> {

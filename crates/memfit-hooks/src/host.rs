@@ -24,7 +24,8 @@ pub fn attach() -> Result<(), String> {
     if *is_attached {
         return Ok(());
     }
-    let (Some(original_allocate), Some(original_free)) = (linker::find(C10, ALLOCATE), linker::find(C10, FREE))
+    let (Some(original_allocate), Some(original_free)) =
+        (linker::find(C10, ALLOCATE), linker::find(C10, FREE))
     else {
         return Err("no libc10.so with c10::alloc_cpu and c10::free_cpu is loaded".into());
     };

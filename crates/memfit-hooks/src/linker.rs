@@ -74,7 +74,11 @@ impl Object<'_> {
         let start = (self.base + header.p_vaddr as usize) as *const [i64; 2];
         // SAFETY: the dynamic section is mapped, and is pairs of words.
         let entries = unsafe { slice::from_raw_parts(start, header.p_memsz as usize / 16) };
-        entries.iter().take_while(|[key, _]| *key != 0).find(|[key, _]| *key == tag).map(|[_, at]| *at as usize)
+        entries
+            .iter()
+            .take_while(|[key, _]| *key != 0)
+            .find(|[key, _]| *key == tag)
+            .map(|[_, at]| *at as usize)
     }
 
     /// glibc adds the base to these in place, except where the section is read-only.

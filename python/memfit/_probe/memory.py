@@ -119,7 +119,9 @@ def peak_bytes() -> int:
 def peaks() -> dict[str, int]:
     if on_host():
         figures = pool.statistics()
-        return dict(zip(_PEAKS, (figures.peak_requested_bytes, figures.peak_live_bytes, figures.peak_held_bytes)))
+        return dict(
+            zip(_PEAKS, (figures.peak_requested_bytes, figures.peak_live_bytes, figures.peak_held_bytes))
+        )
     return _device_peaks(_fullest_device())
 
 

@@ -63,7 +63,10 @@ def set_limit(limit_bytes: int | None) -> None:
 
     Raises `ValueError` if live tensors already need more.
     """
-    check(library().memfit_set_limit(NO_LIMIT if limit_bytes is None else min(limit_bytes, NO_LIMIT)), ValueError)
+    check(
+        library().memfit_set_limit(NO_LIMIT if limit_bytes is None else min(limit_bytes, NO_LIMIT)),
+        ValueError,
+    )
 
 
 def statistics(device: int | None = None) -> Statistics:

@@ -43,10 +43,12 @@ def find(sizes: dict[int, int]) -> tuple[Owners, bool]:
 
 
 def _roots() -> Iterator[tuple[str, Any]]:
-    modules = [(name, vars(module)) for name, module in _modules()]
+    modules = _modules()
     for name, variables in sorted(modules, key=lambda item: item[0] != "__main__"):
         file = variables.get("__file__")
-        if name == "__main__" or (isinstance(file, str) and "_probe" not in name and not is_library_path(file)):
+        if name == "__main__" or (
+            isinstance(file, str) and "_probe" not in name and not is_library_path(file)
+        ):
             prefix = "" if name == "__main__" else f"{name}."
             # Models first, so that a parameter is named after its model and not its optimizer.
             for key, value in sorted(variables.items(), key=lambda item: _rank(item[1])):
@@ -60,8 +62,10 @@ def _roots() -> Iterator[tuple[str, Any]]:
         yield name, list(variables.values())
 
 
-def _modules() -> list[tuple[str, ModuleType]]:
-    return [item for item in list(sys.modules.items()) if issubclass(type(item[1]), ModuleType)]
+def _modules() -> list[tuple[str, dict[str, Any]]]:
+    """Each one's name and globals. `vars` would make a lazy module load."""
+    modules = [item for item in list(sys.modules.items()) if issubclass(type(item[1]), ModuleType)]
+    return [(name, ModuleType.__getattribute__(module, "__dict__")) for name, module in modules]
 
 
 def _rank(value: Any) -> int:
@@ -77,7 +81,7 @@ class _Search:
         self._holders: dict[int, str | None] = {}
         self._roles: dict[int, str] = {}
         # A module's globals are roots of their own. Objects are kept, so that their ids stay theirs.
-        self._seen: dict[int, Any] = {id(vars(module)): module for _, module in _modules()}
+        self._seen: dict[int, Any] = {id(variables): variables for _, variables in _modules()}
         self._array_type = getattr(sys.modules.get("numpy"), "ndarray", ())
 
     def owners(self) -> Owners:
@@ -91,12 +95,20 @@ class _Search:
         holder = holder.encode(errors="replace").decode()
         seen, wave = self._seen, [root]
         while wave:
-            fresh = {id(value): value for value in wave if type(value) not in _LEAVES and id(value) not in seen}
+            fresh = {
+                id(value): value for value in wave if type(value) not in _LEAVES and id(value) not in seen
+            }
             seen.update(fresh)
             if len(seen) > _MOST_OBJECTS:
                 return False
             wave = gc.get_referents(*fresh.values())
-            kinds = (torch.Tensor, torch.UntypedStorage, torch.nn.Module, torch.optim.Optimizer, self._array_type)
+            kinds = (
+                torch.Tensor,
+                torch.UntypedStorage,
+                torch.nn.Module,
+                torch.optim.Optimizer,
+                self._array_type,
+            )
             for value in fresh.values():
                 if issubclass(type(value), kinds):
                     # Half-built objects, and tensors without a storage, have nothing to say.

@@ -54,7 +54,10 @@ def _fail(reason: str) -> None:
         from .. import ending
 
         ending.refuse("pool-not-attached", reason)
-    with contextlib.suppress(OSError), open(os.path.join(_ACCOUNTS, "failure"), "w", encoding="utf-8") as file:
+    with (
+        contextlib.suppress(OSError),
+        open(os.path.join(_ACCOUNTS, "failure"), "w", encoding="utf-8") as file,
+    ):
         file.write(reason)
     if _HAS_LIMIT or ON_CUDA:
         os._exit(_OWN_FAILURE)

@@ -45,7 +45,10 @@ def table() -> dict[str, Any]:
         whole = phase + (f" of {module}" if module else "") + (f" at {line}" if line else "")
         return whole.encode(errors="replace").decode()
 
-    return {"labels": [{"text": text(*key[:3]), "clock": key[3]} for key in list(_indices)], "clocks": _clocks}
+    return {
+        "labels": [{"text": text(*key[:3]), "clock": key[3]} for key in list(_indices)],
+        "clocks": _clocks,
+    }
 
 
 def _label(phase: str, module: str, line: str, clock: int) -> int:
@@ -128,6 +131,8 @@ def _unhook_before_compiling(hook: Callable[..., Any], original: Callable[..., A
 
     @functools.wraps(compile_)
     def compile(*args: Any, **kwargs: Any) -> Any:
+        if torch.compile is compile:
+            torch.compile = compile_
         if torch.nn.Module._call_impl is hook:
             torch.nn.Module._call_impl = original  # type: ignore[method-assign]
         return compile_(*args, **kwargs)

@@ -21,6 +21,7 @@ pub struct Segment {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
+    /// The address is 0 if the request failed.
     Allocate {
         address: u64,
         bytes: u64,
@@ -95,6 +96,10 @@ impl History {
             let after_release = builder.requests.last() == Some(&Request::ReleaseCache);
             match *event {
                 Event::Allocate { address, bytes, stream } => {
+                    // A release just before the request that failed was the allocator's own too.
+                    if after_release && self.was_full && address == 0 {
+                        builder.requests.pop();
+                    }
                     live.insert(address, builder.allocate(bytes, stream));
                 }
                 Event::Free { address } => live.remove(&address).into_iter().for_each(|it| builder.free(it)),

@@ -6,12 +6,15 @@ use memfit_trace::Peaks;
 
 pub use history::{Block, Event, History, Segment};
 
+use super::forecast::Forecast;
 use super::{Candidates, LARGEST_BATCH, Outcome, Sample, Search, Step};
 use crate::capacity::play;
 use crate::smallest_capacity;
 
 /// Trials cost real time here, so after this many an answer within 2% of a failure is good enough.
 const ENOUGH_TRIALS: usize = 6;
+/// After this many, forecasts have missed too often, and the search bisects.
+const MOST_GUIDED_TRIALS: usize = 8;
 
 #[derive(Debug)]
 pub struct InProcessSearch {
@@ -25,6 +28,8 @@ pub struct InProcessSearch {
     trials: Vec<(u64, bool)>,
     /// Set once the search is over, when another rank has a smaller answer.
     ceiling: Option<u64>,
+    /// The latest trial that ran out, as far as it got.
+    ran_out: Option<Sample>,
 }
 
 impl InProcessSearch {
@@ -41,7 +46,15 @@ impl InProcessSearch {
             None => candidates,
         };
         let search = Search::new(candidates, budget_bytes);
-        Some(Self { search, budget_bytes, divisors, cached, trials: Vec::new(), ceiling: None })
+        Some(Self {
+            search,
+            budget_bytes,
+            divisors,
+            cached,
+            trials: Vec::new(),
+            ceiling: None,
+            ran_out: None,
+        })
     }
 
     pub fn trials(&self) -> &[(u64, bool)] {
@@ -57,7 +70,7 @@ impl InProcessSearch {
             && workload.as_ref().is_some_and(fits)
             && history.is_some_and(|history| !fits(&history.workload(&self.cached)))
         {
-            self.record_failure(batch);
+            self.record_failure(batch, history);
             return false;
         }
         self.trials.push((batch, true));
@@ -67,7 +80,10 @@ impl InProcessSearch {
         true
     }
 
-    pub fn record_failure(&mut self, batch: u64) {
+    /// `history` ends with the request that failed.
+    pub fn record_failure(&mut self, batch: u64, history: Option<&History>) {
+        let workload = history.map(|history| history.workload(&self.cached));
+        self.ran_out = workload.is_some().then(|| Sample { batch, peaks: Peaks::default(), workload });
         self.trials.push((batch, false));
         if self.ceiling.is_none() {
             self.search.record_failure(batch);
@@ -86,7 +102,7 @@ impl InProcessSearch {
         let (low, failure) = (self.search.largest_fit(), self.search.smallest_failure);
         let max = self.search.candidates().max();
         let guess = match self.search.next_step() {
-            Step::Try(guess) => guess,
+            Step::Try(guess) => self.guess_from_failure().unwrap_or(guess),
             // Memory that does not grow leaves nothing to find, unless the user has set a maximum.
             Step::Done(Outcome::Ignored(size) | Outcome::StoppedGrowing(size)) if max < LARGEST_BATCH / 2 => {
                 return if size == max { Step::Done(Outcome::ReachedMax(max)) } else { Step::Try(max) };
@@ -107,6 +123,21 @@ impl InProcessSearch {
         // The first trial avoids a single sample, on which batch normalisation fails.
         let nearest = if self.trials.is_empty() { above.or(below) } else { below.or(above) };
         nearest.map_or(Step::Done(low.map_or(Outcome::NothingFits, Outcome::Largest)), Step::Try)
+    }
+
+    /// Some kernels take scratch space only at large sizes, which no small trial shows but a failed one does.
+    fn guess_from_failure(&self) -> Option<u64> {
+        let (fitted, failed) = (self.search.fitted.last()?, self.ran_out.as_ref()?);
+        let from_failure = Forecast::new(fitted, failed);
+        if self.trials.len() >= MOST_GUIDED_TRIALS || from_failure.fits(failed.batch, self.budget_bytes) {
+            return None;
+        }
+        let (low, step) = (fitted.batch, self.search.candidates.step);
+        let mut guess = self.search.largest_predicted(&from_failure, low, failed.batch - step);
+        if let Some(from_fits) = self.search.forecast() {
+            guess = self.search.largest_predicted(&from_fits, low, guess);
+        }
+        Some(guess.max(low + step))
     }
 
     fn next_at_or_below(&self, ceiling: u64) -> Step {
@@ -158,7 +189,7 @@ mod tests {
                     };
                     search.record_run(batch, peaks, None);
                 }
-                Step::Try(batch) => search.record_failure(batch),
+                Step::Try(batch) => search.record_failure(batch, None),
                 Step::Done(outcome) => return outcome,
             }
         }
