@@ -1,5 +1,4 @@
-//! A buddy allocator for host and CUDA memory that grows on demand, keeps a limit and gives everything back.
-
+#![doc = include_str!("../README.md")]
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 

@@ -47,8 +47,10 @@ fn read(address: usize) -> usize {
 }
 
 fn cause(result: Result<usize, Error>) -> Shortage {
-    let Err(Error::OutOfMemory(refusal)) = result else { panic!("{result:?}") };
-    refusal.cause
+    match result.unwrap_err() {
+        Error::OutOfMemory(refusal) => refusal.cause,
+        error => panic!("{error}"),
+    }
 }
 
 /// Ends the process with 0 if frees succeed, and the pool will not call the driver.

@@ -98,7 +98,9 @@ fn threads_keep_their_contents_and_free_each_others_blocks() {
                     let index = random.below(blocks.len().max(1));
                     let taken = (blocks.len() > 40).then(|| blocks.swap_remove(index));
                     drop(blocks);
-                    taken.into_iter().for_each(|block| block.free(pool));
+                    if let Some(block) = taken {
+                        block.free(pool);
+                    }
                     if round % 500 == 0 {
                         pool.trim().unwrap();
                     }
@@ -144,7 +146,9 @@ fn with_no_limit_growing_blocks_reuse_idle_pages_and_take_no_faults() {
                 pins.remove(0).free(&pool);
             }
         }
-        pins.into_iter().for_each(|pin| pin.free(&pool));
+        for pin in pins {
+            pin.free(&pool);
+        }
     };
     step();
     step();

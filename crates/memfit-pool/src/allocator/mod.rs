@@ -16,8 +16,11 @@ use crate::{Block, Error, OutOfMemory, Shortage, Stats, Stream};
 /// Smaller blocks have a lane of their own, where one that lives long cannot split a large hole.
 const SMALL_BYTES: usize = 1 << 20;
 const LANES_PER_STREAM: usize = 2;
-/// How many addresses the small and the large lane claim at a time.
-const CLAIM_BYTES: [usize; LANES_PER_STREAM] = [256 << 20, 16 << 30];
+/// How many addresses the small and the large lane claim at a time. Holes do not merge across another
+/// lane's claim, so the large lane takes more than a card holds.
+const CLAIM_BYTES: [usize; LANES_PER_STREAM] = [1 << 30, 128 << 30];
+/// How many holes of about the right size each lane compares. A near miss costs little in a small block.
+const CANDIDATES: [usize; LANES_PER_STREAM] = [1, 8];
 
 /// Why a request was not met.
 enum Refusal {
@@ -97,8 +100,9 @@ impl Allocator {
         if stream != self.latest.0 {
             self.switch_to(stream);
         }
-        let lane = self.latest.1 + Lane::from(bytes >= SMALL_BYTES);
-        let hole = match self.placement.find_hole(lane, bytes) {
+        let is_large = bytes >= SMALL_BYTES;
+        let lane = self.latest.1 + Lane::from(is_large);
+        let hole = match self.placement.find_hole(lane, bytes, CANDIDATES[usize::from(is_large)]) {
             Some(hole) => hole,
             None => self.make_hole(lane, bytes)?,
         };

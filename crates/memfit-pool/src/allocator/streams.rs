@@ -93,7 +93,9 @@ impl Allocator {
         if !self.waiting.is_empty() {
             self.backing.synchronize()?;
             self.discard_events();
-            std::mem::take(&mut self.waiting.blocks).into_keys().for_each(|id| self.release(id));
+            for id in std::mem::take(&mut self.waiting.blocks).into_keys() {
+                self.release(id);
+            }
         }
         Ok(())
     }

@@ -44,8 +44,10 @@ impl Bins {
     #[inline]
     pub fn pop(&mut self, bin: usize, next: Id) {
         self.first[bin] = next;
-        self.full[bin / 64] &= !(u64::from(next == NONE) << (bin % 64));
-        self.full_words &= !(u64::from(self.full[bin / 64] == 0) << (bin / 64));
+        if next == NONE {
+            self.full[bin / 64] &= !(1 << (bin % 64));
+            self.full_words &= !(u64::from(self.full[bin / 64] == 0) << (bin / 64));
+        }
     }
 
     /// The first hole of the lowest full bin above `bin`.

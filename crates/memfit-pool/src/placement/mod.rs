@@ -4,6 +4,8 @@
 //! share a page. So the pages that no block touches are exactly the whole pages inside holes, and no
 //! page needs a count of its blocks. Nothing here knows of the limit, or of which pages are backed.
 
+#![allow(clippy::inline_always, reason = "the bin moves are on every call's path, and were left out of line")]
+
 mod bins;
 #[cfg(test)]
 mod check;
@@ -20,8 +22,6 @@ pub type Lane = u32;
 const NONE: Id = 0;
 /// The `free_in` of a span that is not a hole.
 const TAKEN: Lane = Lane::MAX;
-/// How many holes of a request's own bin are compared.
-const CANDIDATES: usize = 8;
 const FIRST_BUCKET_BITS: u32 = 10;
 
 /// What the caller keeps with a block.
@@ -35,7 +35,9 @@ pub struct Note {
     pub is_shared: bool,
 }
 
+/// One cache line.
 #[derive(Clone, Copy)]
+#[repr(align(64))]
 pub struct Span {
     pub start: usize,
     pub bytes: usize,
@@ -49,6 +51,7 @@ pub struct Span {
     previous: Id,
     /// A hole's lane, or `TAKEN`.
     free_in: Lane,
+    bin: u16,
 }
 
 impl Span {
@@ -61,6 +64,7 @@ impl Span {
         next: NONE,
         previous: NONE,
         free_in: TAKEN,
+        bin: 0,
     };
 
     #[inline]
@@ -132,10 +136,11 @@ impl Placement {
         &mut self.at(id).note
     }
 
-    /// A hole that holds `bytes`, within 1/32 of the smallest. O(1).
+    /// The best fit among the first `candidates` holes of the request's own bin, or else a hole from the
+    /// next full bin. O(candidates).
     #[inline]
-    pub fn find_hole(&self, lane: Lane, bytes: usize) -> Option<Id> {
-        self.best_of_bin(lane, bytes, CANDIDATES)
+    pub fn find_hole(&self, lane: Lane, bytes: usize, candidates: usize) -> Option<Id> {
+        self.best_of_bin(lane, bytes, candidates)
             .or_else(|| self.lanes[lane as usize].first_above(bin_of(bytes)))
     }
 
@@ -250,18 +255,18 @@ impl Placement {
         self.pages_freed(block, hole_start..hole_end)
     }
 
-    /// Gives a lane at least `step` addresses that no lane has had, while they last.
+    /// Gives a lane `step` addresses that no lane has had, or half of those left, but at least `bytes`.
     /// Returns a hole that holds `bytes`, if the lane now has one.
     pub fn claim(&mut self, lane: Lane, bytes: usize, step: usize) -> Option<Id> {
-        let wanted = bytes.max(step.min(self.range_bytes / 16)).next_multiple_of(1 << self.page_bits);
-        let taken = wanted.min(self.range_bytes - self.claimed);
+        let unclaimed = self.range_bytes - self.claimed;
+        let taken = bytes.max(step.min(unclaimed / 2)).next_multiple_of(1 << self.page_bits).min(unclaimed);
         if taken > 0 {
             let (start, note) = (self.claimed, Note { lane, ..Note::default() });
             let id = self.insert(Span { start, bytes: taken, note, left: self.last, ..Span::BLANK });
             self.claimed += taken;
             self.release(id);
         }
-        self.search_fully(lane, bytes)
+        self.find_hole(lane, bytes, usize::MAX)
     }
 
     /// Once all addresses are claimed, takes free pages from other lanes: the upper half of their largest
@@ -277,7 +282,7 @@ impl Placement {
             }
             _ => holes.into_iter().for_each(|(id, pages)| self.hand_over(id, pages, lane)),
         }
-        self.search_fully(lane, bytes)
+        self.find_hole(lane, bytes, usize::MAX)
     }
 
     /// Cuts whole pages out of a hole, and makes them a hole of another lane.
@@ -293,10 +298,6 @@ impl Placement {
             self.enter_bin(rest);
         }
         self.release(id);
-    }
-
-    fn search_fully(&self, lane: Lane, bytes: usize) -> Option<Id> {
-        self.find_hole(lane, bytes).or_else(|| self.best_of_bin(lane, bytes, usize::MAX))
     }
 
     fn downwards(&self) -> impl Iterator<Item = Id> {
@@ -346,9 +347,9 @@ impl Placement {
     }
 
     /// A large hole seldom changes bin when a small block leaves or joins it.
-    #[inline]
+    #[inline(always)]
     fn resize_hole(&mut self, id: Id, start: usize, bytes: usize) {
-        let changes_bin = bin_of(self.span(id).bytes) != bin_of(bytes);
+        let changes_bin = usize::from(self.span(id).bin) != bin_of(bytes);
         if changes_bin {
             self.leave_bin(id);
         }
@@ -359,20 +360,21 @@ impl Placement {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter_bin(&mut self, id: Id) {
         let hole = &mut self.spans[id as usize];
-        let next = self.lanes[hole.free_in as usize].push(bin_of(hole.bytes), id);
-        (hole.previous, hole.next) = (NONE, next);
+        let bin = bin_of(hole.bytes);
+        let next = self.lanes[hole.free_in as usize].push(bin, id);
+        (hole.previous, hole.next, hole.bin) = (NONE, next, bin as u16);
         self.at(next).previous = id;
     }
 
-    #[inline]
+    #[inline(always)]
     fn leave_bin(&mut self, id: Id) {
-        let Span { bytes, previous, next, free_in, .. } = *self.span(id);
+        let Span { bin, previous, next, free_in, .. } = *self.span(id);
         self.at(next).previous = previous;
         if previous == NONE {
-            self.lanes[free_in as usize].pop(bin_of(bytes), next);
+            self.lanes[free_in as usize].pop(bin.into(), next);
         } else {
             self.at(previous).next = next;
         }

@@ -87,7 +87,7 @@ fn the_pool_is_intact_after_a_failure_at_each_driver_call() {
                     shadow.pool.allocate(19 * PAGE_BYTES, Stream::DEFAULT, 0).unwrap();
                 }
                 Err(error) => {
-                    assert!(matches!(error, Error::Backing { call, .. } if call == *name), "{error}")
+                    assert!(matches!(error, Error::Backing { call, .. } if call == *name), "{error}");
                 }
             }
             card(|card| card.assert_empty());
@@ -108,7 +108,9 @@ fn a_steady_loop_makes_no_driver_call() {
                 pool.free(live.swap_remove(random.below(live.len()))).unwrap();
             }
         }
-        live.into_iter().for_each(|address| _ = pool.free(address).unwrap());
+        for address in live {
+            pool.free(address).unwrap();
+        }
         card(|card| std::mem::take(&mut card.calls).len())
     };
     assert!(step() > 0);
