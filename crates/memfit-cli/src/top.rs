@@ -18,7 +18,9 @@ const REFRESH: Duration = Duration::from_secs(1);
 const KEY_POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
-#[command(after_help = "In the bar, # is in use and + is promised to a job but not yet used. Press q to leave.")]
+#[command(
+    after_help = "In the bar, # is in use and + is promised to a job but not yet used. Press q to leave."
+)]
 pub struct Arguments {
     /// Print once, as when the output is not a terminal
     #[arg(long)]
@@ -105,7 +107,8 @@ impl Screen {
 
     fn draw(text: &str) {
         let size = termios::tcgetwinsize(stdout()).ok().filter(|size| size.ws_row > 0 && size.ws_col > 0);
-        let (rows, columns) = size.map_or((24, 80), |size| (usize::from(size.ws_row), usize::from(size.ws_col)));
+        let (rows, columns) =
+            size.map_or((24, 80), |size| (usize::from(size.ws_row), usize::from(size.ws_col)));
         let room = rows.saturating_sub(2);
         let footer = match text.lines().count().saturating_sub(room) as u64 {
             0 => "q leaves".to_owned(),

@@ -72,7 +72,8 @@ impl Entry {
         let mut jobs = self.ledger.jobs();
         let own_turn = (self.record.started_milliseconds, self.id);
         jobs.retain(|job| {
-            let is_ahead = patience == Patience::Queue && (job.record.started_milliseconds, job.id) < own_turn;
+            let is_ahead =
+                patience == Patience::Queue && (job.record.started_milliseconds, job.id) < own_turn;
             let counts = match job.state {
                 State::Running => true,
                 State::Claiming => count_claims || is_ahead,
@@ -85,7 +86,8 @@ impl Entry {
             let wanted = share.limit_bytes.filter(|_| share.is_booked)?;
             // No admitted job has more than the card, so such an entry is damaged.
             let others = jobs.iter().filter(|job| (1..=total).contains(&job.limit_on(&share.card)));
-            let booked = others.clone().fold(wanted, |sum, job| sum.saturating_add(job.limit_on(&share.card)));
+            let booked =
+                others.clone().fold(wanted, |sum, job| sum.saturating_add(job.limit_on(&share.card)));
             (booked > total).then(|| Blocked { share: index, jobs: others.cloned().collect() })
         })
     }

@@ -32,7 +32,11 @@ pub fn user_name(user: u32) -> String {
     unsafe {
         let mut entry = std::mem::zeroed();
         libc::getpwuid_r(user, &raw mut entry, text.as_mut_ptr(), text.len(), &raw mut found);
-        if found.is_null() { user.to_string() } else { CStr::from_ptr(entry.pw_name).to_string_lossy().into() }
+        if found.is_null() {
+            user.to_string()
+        } else {
+            CStr::from_ptr(entry.pw_name).to_string_lossy().into()
+        }
     }
 }
 

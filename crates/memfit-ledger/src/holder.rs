@@ -48,7 +48,8 @@ pub fn any_alive(folder: &Path) -> bool {
 
 pub fn remove_dead(folder: &Path) {
     for path in list(folder).into_iter().map(|id| path(folder, id)) {
-        if path.symlink_metadata().is_ok_and(|file| !files::is_being_made(&file)) && !files::is_locked(&path) {
+        if path.symlink_metadata().is_ok_and(|file| !files::is_being_made(&file)) && !files::is_locked(&path)
+        {
             let _ = fs::remove_file(path);
         }
     }

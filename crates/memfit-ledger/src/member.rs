@@ -4,6 +4,7 @@
 //! the other. No process waits for another, and so none can be held up by one that is stopped or killed.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -44,8 +45,9 @@ impl Member {
         };
         member.sweep();
         let take = |slot: &AtomicU64| slot.compare_exchange(0, member.holder.id, SeqCst, SeqCst).is_ok();
-        member.slot = (member.accounts.holders().iter().position(take))
-            .ok_or_else(|| io::Error::other(format!("more than {SLOTS} of its processes use CUDA at once")))?;
+        member.slot = (member.accounts.holders().iter().position(take)).ok_or_else(|| {
+            io::Error::other(format!("more than {SLOTS} of its processes use CUDA at once"))
+        })?;
         member.accounts.slots_taken().fetch_max(member.slot as u64 + 1, SeqCst);
         Ok(member)
     }
@@ -93,7 +95,8 @@ impl Member {
         if sum <= account.peak().load(SeqCst) {
             return;
         }
-        if sum > own && self.milliseconds() >= self.swept_milliseconds.load(Relaxed) + PEAK_SWEEP_MILLISECONDS {
+        if sum > own && self.milliseconds() >= self.swept_milliseconds.load(Relaxed) + PEAK_SWEEP_MILLISECONDS
+        {
             self.sweep();
             sum = account.sum();
         }
@@ -111,6 +114,11 @@ impl Member {
         self.accounts.card(card).sum()
     }
 
+    /// If somebody has removed the job's folder, the living look dead too.
+    fn has_folder(&self) -> bool {
+        self.holder.file.metadata().is_ok_and(|holder| holder.nlink() > 0)
+    }
+
     fn milliseconds(&self) -> u64 {
         self.joined.elapsed().as_millis() as u64
     }
@@ -120,7 +128,10 @@ impl Member {
         for (slot, owner) in self.accounts.holders().iter().enumerate() {
             let id = owner.load(SeqCst);
             let is_dead = id != 0 && id != self.holder.id && !holder::is_alive(&self.folder, id);
-            if is_dead && owner.compare_exchange(id, self.holder.id, SeqCst, SeqCst).is_ok() {
+            if is_dead
+                && self.has_folder()
+                && owner.compare_exchange(id, self.holder.id, SeqCst, SeqCst).is_ok()
+            {
                 for card in 0..self.accounts.card_count() {
                     self.accounts.card(card).bytes()[slot].store(0, SeqCst);
                 }

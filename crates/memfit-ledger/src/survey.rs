@@ -49,7 +49,9 @@ struct Traces {
 fn listed(folder: &Path, job_of: impl Fn(&str) -> Option<u64>) -> Vec<(u64, PathBuf, Metadata)> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries
-        .filter_map(|entry| Some((job_of(entry.file_name().to_str()?)?, entry.path(), entry.metadata().ok()?)))
+        .filter_map(|entry| {
+            Some((job_of(entry.file_name().to_str()?)?, entry.path(), entry.metadata().ok()?))
+        })
         .collect()
 }
 
@@ -73,12 +75,14 @@ impl Ledger {
     /// For a job of our own, without a look at the others.
     pub(crate) fn remove_if_dead(&self, id: u64) {
         let entries = listed(self.folder(), |name| Self::job_of_entry(name).filter(|&job| job == id));
-        let entries = entries.into_iter().filter(|(.., it)| it.uid() == files::own_user()).map(|(_, path, _)| path);
+        let entries =
+            entries.into_iter().filter(|(.., it)| it.uid() == files::own_user()).map(|(_, path, _)| path);
         self.examine(id, files::own_user(), &Traces { entries: entries.collect(), is_being_made: false });
     }
 
     fn examine(&self, id: u64, user: u32, traces: &Traces) -> Option<Job> {
-        let is_users = |folder: &PathBuf| folder.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == user);
+        let is_users =
+            |folder: &PathBuf| folder.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == user);
         let folder = Some(self.job_folder(id)).filter(is_users);
         let is_alive = traces.entries.iter().any(|entry| files::is_locked(entry))
             || folder.as_deref().is_some_and(holder::any_alive);
@@ -91,7 +95,8 @@ impl Ledger {
         }
         let copy = folder.as_ref().map(|folder| folder.join(COPY_FILE));
         let (record, state) = copy.iter().chain(&traces.entries).find_map(|path| Record::read(path, user))?;
-        let usage = folder.filter(|_| state == State::Running).and_then(|folder| accounts::read(&folder, user));
+        let usage =
+            folder.filter(|_| state == State::Running).and_then(|folder| accounts::read(&folder, user));
         Some(Job { id, user, state, record, usage })
     }
 

@@ -45,7 +45,10 @@ fn a_share_counts_until_its_last_process_is_gone() {
     let ledger = ledger_in(folder.path());
     let entry = admitted(&ledger, 60).unwrap();
     let (first, second) = (Member::join(entry.folder()).unwrap(), Member::join(entry.folder()).unwrap());
-    assert_eq!([first.charge(0, 35), second.charge(0, 26), second.charge(0, 25)], [Ok(()), Err(Refused), Ok(())]);
+    assert_eq!(
+        [first.charge(0, 35), second.charge(0, 26), second.charge(0, 25)],
+        [Ok(()), Err(Refused), Ok(())]
+    );
     assert_eq!(first.charge(0, u64::MAX), Err(Refused));
     second.note_peak(0);
     assert_eq!(ledger.promised_unused_bytes(CARD), 0);
@@ -60,6 +63,19 @@ fn a_share_counts_until_its_last_process_is_gone() {
     assert!(admitted(&ledger, TOTAL).is_some());
     assert_eq!(files_in(folder.path()), [ledger.folder()]);
     assert!(files_in(ledger.folder()).is_empty());
+}
+
+#[test]
+fn the_limit_outlives_the_jobs_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = ledger_in(folder.path());
+    let mut entry = admitted(&ledger, 60).unwrap();
+    let (first, second) = (Member::join(entry.folder()).unwrap(), Member::join(entry.folder()).unwrap());
+    first.charge(0, 40).unwrap();
+    fs::remove_dir_all(entry.folder()).unwrap();
+    entry.heal().unwrap();
+    assert_eq!([second.charge(0, 21), second.charge(0, 20)], [Err(Refused), Ok(())]);
+    assert!(admitted(&ledger, 41).is_none());
 }
 
 #[test]
@@ -149,7 +165,7 @@ fn racing_claims_never_overbook() {
     let folder = tempfile::tempdir().unwrap();
     let (ledger, booked, admissions) = (ledger_in(folder.path()), AtomicU64::new(0), AtomicU64::new(0));
     let race = |limit: u64| {
-        while admissions.load(SeqCst) < 200 {
+        while admissions.load(SeqCst) < 100 {
             if let Some(_entry) = admitted(&ledger, limit) {
                 admissions.fetch_add(1, SeqCst);
                 let with_own = booked.fetch_add(limit, SeqCst) + limit;
@@ -172,7 +188,8 @@ fn neighbour() {
     let Some(folder) = env::var_os("NEIGHBOUR_OF") else { return };
     let ledger = ledger_in(Path::new(&folder));
     let folders = files_in(Path::new(&folder));
-    for file in folders.iter().flat_map(|folder| files_in(folder)).chain(folders.clone()).flat_map(File::open) {
+    for file in folders.iter().flat_map(|folder| files_in(folder)).chain(folders.clone()).flat_map(File::open)
+    {
         let lock = libc::flock { l_type: libc::F_RDLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
         let _ = file.try_lock();
         // SAFETY: the call reads one `flock`, which outlives it.

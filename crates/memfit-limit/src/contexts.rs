@@ -72,7 +72,12 @@ pub extern "C" fn cuCtxCreate_v3(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn cuCtxCreate_v4(context: Out<Handle>, options: usize, flags: u32, device: Ordinal) -> Status {
+pub extern "C" fn cuCtxCreate_v4(
+    context: Out<Handle>,
+    options: usize,
+    flags: u32,
+    device: Ordinal,
+) -> Status {
     card(device)?.pay_overhead()?;
     driver::cuCtxCreate_v4(context, options, flags, device)
 }

@@ -59,7 +59,12 @@ fn substitute(name: *const c_char, function: Out<usize>, version: i32, flags: u6
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuGetProcAddress(name: *const c_char, mut function: Out<usize>, version: i32, flags: u64) -> Status {
+extern "C" fn cuGetProcAddress(
+    name: *const c_char,
+    mut function: Out<usize>,
+    version: i32,
+    flags: u64,
+) -> Status {
     driver::cuGetProcAddress(name, function.as_deref_mut(), version, flags)
         .map(|()| substitute(name, function, version, flags))
 }

@@ -40,9 +40,11 @@ pub fn record(address: Address, charge: Arc<Charge>, context: Option<Handle>) {
 pub fn free(address: Address, call: impl FnOnce() -> Status) -> Status {
     // Taken out first: once it is free, another thread may be given the same address.
     let block = process_if_joined().and_then(|process| process.blocks.lock().remove(&address));
-    call().inspect_err(|_| process_if_joined().zip(block).into_iter().for_each(|(process, block)| {
-        process.blocks.lock().insert(address, block);
-    }))
+    call().inspect_err(|_| {
+        process_if_joined().zip(block).into_iter().for_each(|(process, block)| {
+            process.blocks.lock().insert(address, block);
+        })
+    })
 }
 
 fn allocate(address: Out<Address>, bytes: u64, call: impl FnOnce(Out<Address>) -> Status) -> Status {
@@ -74,8 +76,9 @@ pub extern "C" fn cuMemAllocPitch_v2(
     let (context, card) = current()?;
     let size = |pitch: u64| footprint(pitch.saturating_mul(height));
     let charge = card.charge(size(round_up(width, ALIGNMENT)))?;
-    let address =
-        peek(address, |address| driver::cuMemAllocPitch_v2(address, pitch.as_deref_mut(), width, height, element))?;
+    let address = peek(address, |address| {
+        driver::cuMemAllocPitch_v2(address, pitch.as_deref_mut(), width, height, element)
+    })?;
     // The pitch is the driver's choice.
     if pitch.is_some_and(|pitch| !charge.resize(size(*pitch))) {
         driver::cuMemFree_v2(address)?;

@@ -92,7 +92,8 @@ fn charge_of(pools: &mut Pools, pool: Handle) -> Result<Option<Arc<Charge>>, Err
     if let Some(charge) = pools.get(&pool) {
         return Ok(Some(charge.clone()));
     }
-    let is_default = |&device: &Ordinal| ask(|pool| driver::cuDeviceGetDefaultMemPool(pool, device)) == Ok(pool);
+    let is_default =
+        |&device: &Ordinal| ask(|pool| driver::cuDeviceGetDefaultMemPool(pool, device)) == Ok(pool);
     let Some(device) = (0..ask(driver::cuDeviceGetCount)?).find(is_default) else { return Ok(None) };
     Ok(Some(pools.entry(pool).or_insert(card(device)?.empty_charge()).clone()))
 }

@@ -112,7 +112,8 @@ pub fn card(device: Ordinal) -> Result<&'static Card, Error> {
     }
     let uuid = u128::from_be_bytes(ask(|uuid| driver::cuDeviceGetUuid(uuid, device))?);
     let found = process.cards.iter().find(|card| process.cards.len() == 1 || card.terms.uuid == uuid);
-    let card = found.unwrap_or_else(|| stop(&format!("CUDA device {device} is not among the cards that NVML lists")));
+    let card = found
+        .unwrap_or_else(|| stop(&format!("CUDA device {device} is not among the cards that NVML lists")));
     known.inspect(|known| _ = known.set(card.index));
     Ok(card)
 }

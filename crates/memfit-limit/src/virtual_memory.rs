@@ -38,7 +38,8 @@ pub extern "C" fn cuMemCreate(
     properties: Option<&Properties>,
     flags: u64,
 ) -> Status {
-    let charge = properties.and_then(Properties::device).map(|device| card(device)?.charge(bytes)).transpose()?;
+    let charge =
+        properties.and_then(Properties::device).map(|device| card(device)?.charge(bytes)).transpose()?;
     let handle = peek(handle, |handle| driver::cuMemCreate(handle, bytes, properties, flags))?;
     if let Some(charge) = charge {
         charge.card.note_peak();

@@ -74,7 +74,16 @@ impl JobRow {
             seconds => format!("{} h", seconds / 3600),
         };
         let (user, command) = (one_line(&self.user), one_line(&self.command));
-        [or_dash(self.pid), user, size(self.limit_bytes), used, size(self.peak_bytes), or_dash(self.refusals), age, command]
+        [
+            or_dash(self.pid),
+            user,
+            size(self.limit_bytes),
+            used,
+            size(self.peak_bytes),
+            or_dash(self.refusals),
+            age,
+            command,
+        ]
     }
 }
 
@@ -90,7 +99,10 @@ fn table<'a>(rows: impl Iterator<Item = &'a JobRow>) -> String {
     let heading = ["PID", "User", "Limit", "Used", "Peak", "Refusals", "Age", "Command"].map(str::to_owned);
     let lines = std::iter::once(heading).chain(rows.map(JobRow::cells));
     lines.fold(String::new(), |mut table, [pid, user, limit, used, peak, refusals, age, command]| {
-        let _ = writeln!(table, "{pid:>9}  {user:10}{limit:>11}{used:>11}{peak:>11}{refusals:>10}{age:>9}  {command}");
+        let _ = writeln!(
+            table,
+            "{pid:>9}  {user:10}{limit:>11}{used:>11}{peak:>11}{refusals:>10}{age:>9}  {command}"
+        );
         table
     })
 }
@@ -107,7 +119,9 @@ impl TopReport {
             let rows = jobs.iter().filter_map(|job| JobRow::new(job, &card.uuid));
             let (jobs, waiting): (Vec<_>, Vec<_>) =
                 rows.filter(|row| row.limit_bytes <= Some(total_bytes)).partition(|row| row.is_running);
-            let sum = |figure: fn(&JobRow) -> Option<u64>| jobs.iter().filter_map(figure).fold(0, u64::saturating_add);
+            let sum = |figure: fn(&JobRow) -> Option<u64>| {
+                jobs.iter().filter_map(figure).fold(0, u64::saturating_add)
+            };
             let used_bytes = total_bytes.saturating_sub(card.free_bytes);
             CardUse {
                 device: card.index,
@@ -134,7 +148,8 @@ impl CardUse {
     fn bar(&self) -> String {
         let unused = |job: &JobRow| job.limit_bytes.unwrap_or(0).saturating_sub(job.used_bytes.unwrap_or(0));
         let claimed = self.jobs.iter().map(unused).fold(self.used_bytes, u64::saturating_add);
-        let cells = |bytes: u64| (bytes.saturating_mul(BAR_WIDTH).div_ceil(self.total_bytes.max(1))).min(BAR_WIDTH);
+        let cells =
+            |bytes: u64| (bytes.saturating_mul(BAR_WIDTH).div_ceil(self.total_bytes.max(1))).min(BAR_WIDTH);
         let (used, claimed) = (cells(self.used_bytes), cells(claimed));
         [("#", used), ("+", claimed - used), (".", BAR_WIDTH - claimed)]
             .map(|(mark, count)| mark.repeat(count as usize))
@@ -149,7 +164,14 @@ impl fmt::Display for TopReport {
         }
         for (place, card) in self.devices.iter().enumerate() {
             let gap = if place == 0 { "" } else { "\n" };
-            writeln!(out, "{gap}Card {}  {}  {}  [{}]", card.device, one_line(&card.name), Size(card.total_bytes), card.bar())?;
+            writeln!(
+                out,
+                "{gap}Card {}  {}  {}  [{}]",
+                card.device,
+                one_line(&card.name),
+                Size(card.total_bytes),
+                card.bar()
+            )?;
             writeln!(
                 out,
                 "  {} used, {} of it outside memfit; {} promised, {} left to promise",

@@ -106,7 +106,8 @@ fn book(
         Err(RunError::NoCard(_) | RunError::Nested) => Ok(None),
         Err(error) => {
             let reason = if let RunError::CannotAttach(reason) = error { reason } else { error.to_string() };
-            caveats.push(Caveat::new("not-counted", format!("The job's GPU memory was not counted: {reason}.")));
+            caveats
+                .push(Caveat::new("not-counted", format!("The job's GPU memory was not counted: {reason}.")));
             Ok(None)
         }
     }

@@ -42,7 +42,11 @@ impl Outcome {
         let was_used = self.used_cards().next().is_some();
         let lives_on = booking.close();
         let caveats = [
-            (usage.is_none(), "accounts-lost", "The job's accounts were removed while it ran, so its use is unknown."),
+            (
+                usage.is_none(),
+                "accounts-lost",
+                "The job's accounts were removed while it ran, so its use is unknown.",
+            ),
             (
                 lives_on,
                 "still-running",
@@ -84,7 +88,8 @@ pub struct ReportFile(File, PathBuf);
 impl ReportFile {
     pub fn create(path: &Path) -> Result<Self, Failure> {
         // `/dev/stdout` and its like may lead to a log that holds the job's output too.
-        let is_stream = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start));
+        let is_stream =
+            ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start));
         let file = if is_stream { OpenOptions::new().append(true).open(path) } else { File::create(path) };
         file.map(|file| Self(file, path.to_owned())).map_err(|error| unwritable(Exit::BadInput, path, &error))
     }
@@ -96,6 +101,7 @@ impl ReportFile {
 }
 
 fn unwritable(exit: Exit, path: &Path, error: &io::Error) -> Failure {
-    let message = format!("the report cannot be written to {} ({error}); give --report another file", path.display());
+    let message =
+        format!("the report cannot be written to {} ({error}); give --report another file", path.display());
     Failure::new(exit, "unwritable-report", message)
 }

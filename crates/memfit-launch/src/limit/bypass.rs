@@ -25,7 +25,9 @@ pub fn find(machine: &Machine, job_folder: &Path) -> Option<u32> {
 fn is_descendant(process: u32) -> bool {
     let parent = |process: &u32| {
         let status = fs::read(format!("/proc/{process}/status")).ok()?;
-        String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+        String::from_utf8_lossy(&status)
+            .lines()
+            .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
     };
     // `/proc` may belong to another namespace, in which our ids mean other processes.
     let own = std::process::id();

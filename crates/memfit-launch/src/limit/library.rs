@@ -38,12 +38,17 @@ impl Libraries {
         fs::create_dir(&links)
             .and_then(|()| symlink(&self.driver, links.join(DRIVER_LINK)))
             .and_then(|()| named.iter().try_for_each(|(library, name)| symlink(library, links.join(name))))
-            .map_err(|error| RunError::CannotAttach(format!("{} cannot be made ({error})", links.display())))?;
+            .map_err(|error| {
+                RunError::CannotAttach(format!("{} cannot be made ({error})", links.display()))
+            })?;
 
         // The loader only warns about a preload that fails, and the job would run without its limit.
         let preload = links.join(DRIVER_NAMES[0]);
         library_with(&preload, c"cuMemAlloc_v2").map_err(|reason| {
-            RunError::CannotAttach(format!("{} does not load ({reason}); reinstall memfit", self.limit.display()))
+            RunError::CannotAttach(format!(
+                "{} does not load ({reason}); reinstall memfit",
+                self.limit.display()
+            ))
         })?;
         // Either alone leaves a way round: a preload is not found as `libcuda.so`, and a path can come too late.
         environment.prepend("LD_PRELOAD", &preload);

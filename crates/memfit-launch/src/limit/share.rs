@@ -65,9 +65,17 @@ pub struct Booking {
 
 impl Booking {
     /// Enters the job in the ledger, and adds the limit to its environment. It has yet to be admitted.
-    pub fn open(request: Request, command: &[OsString], environment: &mut Environment) -> Result<Self, RunError> {
+    pub fn open(
+        request: Request,
+        command: &[OsString],
+        environment: &mut Environment,
+    ) -> Result<Self, RunError> {
         let ledger = Ledger::of_this_machine();
-        if environment.0.get(OsStr::new(JOB_VARIABLE)).is_some_and(|outer| ledger.is_job_folder(Path::new(outer))) {
+        if environment
+            .0
+            .get(OsStr::new(JOB_VARIABLE))
+            .is_some_and(|outer| ledger.is_job_folder(Path::new(outer)))
+        {
             return Err(RunError::Nested);
         }
         let machine = Machine::open()?;
