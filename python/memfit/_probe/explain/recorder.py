@@ -69,6 +69,7 @@ class Recorder:
         self._backward_depth = 0
         self._backward_site = 0
         self._drained = 0
+        self._harmless_bytes = 0
         self._saw_every_object = True
         # The open span. In backward its sequence number is that of the node that runs.
         self._label: _Label | None = None
@@ -161,7 +162,7 @@ class Recorder:
                 number = self._models.number(module)
             site = self._stacks.current()
             if self._schedule.is_due((site, number)):
-                self._scan()
+                self._scan((args, kwargs))
             self._graph_thread = threading.get_ident() if site else self._graph_thread
             is_training = module.training and torch.is_grad_enabled()
             self._mark(journal.CALL, (self._number((site, site, number, _PLAIN)), is_training), claims)
@@ -260,10 +261,11 @@ class Recorder:
     def _drain(self) -> None:
         self._journal.events(_without_collecting(self._source.drain))
 
-    def _scan(self) -> None:
+    def _scan(self, arguments: Any = None) -> None:
         def scan() -> None:
-            walk = Scan(self._on_cuda, self._uploads, own=[self])
-            found = walk.run()
+            walk = Scan(self._on_cuda, self._uploads, self, arguments)
+            found = walk.run(self._source.live_bytes(), self._harmless_bytes)
+            self._harmless_bytes = walk.harmless_bytes
             self._saw_every_object &= walk.is_whole
             with self._lock:
                 self._journal.scan(found)

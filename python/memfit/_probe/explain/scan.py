@@ -46,9 +46,11 @@ class _Node:
 
 
 class Scan:
-    def __init__(self, on_cuda: bool, uploads: Uploads, own: Iterable[Any]) -> None:
+    def __init__(self, on_cuda: bool, uploads: Uploads, recorder: object, arguments: Any) -> None:
         self._on_cuda, self._uploads = on_cuda, uploads
-        self._seen = {id(value) for value in own}
+        self._seen = {id(recorder)}
+        # The call under way has no variable for its arguments, which are no garbage for that.
+        self._arguments = set(map(id, roles.tensors_within(arguments)))
         # Keeps the ids in `_seen` from being used again.
         self._visited: list[Any] = []
         self._tensors: list[_Node] = []
@@ -57,13 +59,27 @@ class Scan:
         self._nodes: list[tuple[int | None, str, str]] = []
         self.claims: list[int] = []
         self.is_whole = True
+        self.harmless_bytes = 0
 
-    def run(self) -> dict[str, Any]:
+    def run(self, live_bytes: int, harmless_bytes: int) -> dict[str, Any]:
+        """`harmless_bytes` is the most memory without a name that an earlier scan found no cycle behind."""
         with _C.DisableTorchFunction():
             self._walk(_Node(None, text, value) for text, value in _roots())
-            self._walk(self._cycles())
-            holdings = [holding for node in self._tensors for holding in self._holdings(node)]
+            holdings = self._take_holdings()
+            named = {held["address"]: held["bytes"] for held in holdings if "uploaded_at" not in held}
+            nameless = live_bytes - sum(named.values())
+            self.harmless_bytes = harmless_bytes
+            # The search goes through every object of the process, so it needs a reason.
+            if nameless >= harmless_bytes + _LEAST_GARBAGE_BYTES or nameless < 0:
+                self._walk(self._cycles())
+                if not self._tensors:
+                    self.harmless_bytes = max(nameless, harmless_bytes)
+                holdings += self._take_holdings()
         return {"nodes": self._nodes, "holdings": holdings}
+
+    def _take_holdings(self) -> list[dict[str, Any]]:
+        nodes, self._tensors = self._tensors, []
+        return [holding for node in nodes for holding in self._holdings(node)]
 
     def _walk(self, roots: Iterable[_Node]) -> None:
         queue = collections.deque(node for node in roots if not is_leaf(node.value))
@@ -119,7 +135,10 @@ class Scan:
         strays = [
             value
             for value in garbage.instances(Tensor)
-            if id(value) not in self._seen and value.is_cuda == self._on_cuda and roles.addresses([value])
+            if id(value) not in self._seen
+            and id(value) not in self._arguments
+            and value.is_cuda == self._on_cuda
+            and roles.addresses([value])
         ]
         if sum(value.nbytes for value in strays if value.layout is torch.strided) < _LEAST_GARBAGE_BYTES:
             return

@@ -39,6 +39,8 @@ class Source(Protocol):
     def position(self) -> int:
         """How far the recording has come: in allocations on a GPU, and in events on the host."""
 
+    def live_bytes(self) -> int: ...
+
     def drain(self) -> bytes:
         """The events since the last call: `action | device << 8 | stack << 16`, address, size, stream."""
 
@@ -87,6 +89,11 @@ class CudaSource:
         for device in self._devices:
             count += _C._cuda_memoryStats(device)["allocation"]["all"]["allocated"]
         return count
+
+    def live_bytes(self) -> int:
+        return sum(
+            _C._cuda_memoryStats(device)["requested_bytes"]["all"]["current"] for device in self._devices
+        )
 
     def drain(self) -> bytes:
         snapshot = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
@@ -155,6 +162,9 @@ class PoolSource:
 
     def position(self) -> int:
         return pool.events_recorded()
+
+    def live_bytes(self) -> int:
+        return pool.statistics().requested_bytes
 
     def drain(self) -> bytes:
         words, _ = pool.drain()
