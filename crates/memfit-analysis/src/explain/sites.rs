@@ -17,6 +17,8 @@ pub(super) enum Activity {
     /// There is no stack. The autograd thread has none where only Python frames were recorded.
     Unknown,
     Other,
+    /// Some `__init__`. With no other sign, it is taken for a model's.
+    Constructor,
     Data,
     Forward,
     ModelSetup,
@@ -82,7 +84,10 @@ fn activity(path: &str, function: &str) -> Activity {
         "__init__" | "load_state_dict" if in_optimizer => Activity::OptimizerSetup,
         "_apply" | "__init__" if in_modules => Activity::ModelSetup,
         "from_pretrained" | "_load_pretrained_model" | "set_module_tensor_to_device" => Activity::ModelSetup,
+        "__init__" if file.contains("data") => Activity::Data,
+        "__init__" => Activity::Constructor,
         "forward" | "_call_impl" => Activity::Forward,
+        _ if path.ends_with("torch/nn/functional.py") => Activity::Forward,
         _ if path.contains("torch/utils/data/")
             || named(&["batch_to_device", "send_to_device", "_prepare_input", "get_batch", "collate"]) =>
         {
@@ -94,10 +99,11 @@ fn activity(path: &str, function: &str) -> Activity {
 
 /// A step that is given a closure runs the model inside it, so there the inner frame counts.
 fn activity_of_stack(innermost_first: impl Iterator<Item = Activity>) -> Activity {
-    innermost_first.fold(Activity::Unknown, |inner, outer| match (inner, outer) {
+    let activity = innermost_first.fold(Activity::Unknown, |inner, outer| match (inner, outer) {
         (Activity::Forward | Activity::Data, Activity::Optimizer) => inner,
         _ => inner.max(outer),
-    })
+    });
+    if activity == Activity::Constructor { Activity::ModelSetup } else { activity }
 }
 
 /// What each stack of a trace means.

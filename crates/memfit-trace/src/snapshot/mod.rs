@@ -145,8 +145,9 @@ impl<'a> Converter<'a> {
             return Err(ReadError::TooLarge("100 million events on a device"));
         }
         let action_of = |event: Value| heap.get(event, Word::Action).word();
-        // `skip_actions` can leave them out.
-        let has_completions = events.iter().any(|event| action_of(*event) == Some(Word::FreeCompleted));
+        let has = |action| events.iter().any(|event| action_of(*event) == Some(action));
+        // `skip_actions` can leave completions out.
+        let (has_allocations, has_completions) = (has(Word::Alloc), has(Word::FreeCompleted));
         let mut builder = DeviceBuilder::new(device);
         let mut inconsistent = !history.is(Tag::List) && history != Value::OTHER;
         for &event in events {
@@ -155,6 +156,8 @@ impl<'a> Converter<'a> {
             let extent = address.zip(size).map(|(address, size)| Extent { address, size, stream });
             // The frames of a free tell where a tensor died, which says nothing of where it was made.
             match (action_of(event), extent) {
+                // A ring buffer of one event, as older versions kept by default, is no history to go back through.
+                (_, Some(_)) if !has_allocations && action_of(event) != Some(Word::Oom) => builder.marker(),
                 (Some(Word::Alloc), Some(extent)) => {
                     if builder.live_at(extent.address).is_some() {
                         inconsistent = true;

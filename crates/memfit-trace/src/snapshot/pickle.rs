@@ -46,8 +46,14 @@ pub(super) struct Pickle {
 
 pub(super) fn load(reader: &mut dyn Read) -> Result<Pickle, ReadError> {
     let source = Source::new(reader);
-    let mut machine =
-        Machine { source, heap: Heap::new(), stack: Vec::new(), marks: Vec::new(), memo: Vec::new() };
+    let mut machine = Machine {
+        source,
+        heap: Heap::new(),
+        stack: Vec::new(),
+        marks: Vec::new(),
+        memo: Vec::new(),
+        closed: 0,
+    };
     let root = machine.run()?;
     machine.source.finish()?;
     Ok(Pickle { root, bytes: machine.source.offset(), heap: machine.heap })
@@ -60,6 +66,8 @@ struct Machine<'a> {
     /// The height of the stack at each open mark.
     marks: Vec<usize>,
     memo: Vec<u32>,
+    /// How many containers have closed around the newest value.
+    closed: usize,
 }
 
 impl Machine<'_> {
@@ -85,19 +93,14 @@ impl Machine<'_> {
                 op::BINFLOAT => self.float()?,
                 op::EMPTY_DICT => self.heap.new_dict()?,
                 op::EMPTY_LIST | op::EMPTY_TUPLE => self.heap.new_list()?,
-                op::TUPLE1..=op::TUPLE3 | op::TUPLE | op::LIST | op::DICT | op::FROZENSET => {
-                    self.gather(code)?
-                }
                 op::STOP => return self.top(),
                 _ => {
                     self.act(code)?;
                     continue;
                 }
             };
-            if self.stack.len() >= MOST_LOOSE_VALUES {
-                return Err(too_deep());
-            }
-            self.stack.push(value);
+            self.push(value)?;
+            self.closed = 0;
         }
     }
 
@@ -127,8 +130,9 @@ impl Machine<'_> {
                     op::SETITEM | op::SETITEMS => self.heap.set(target, items)?,
                     _ => {}
                 }
-                self.stack.truncate(start);
+                self.close(start)?;
             }
+            op::TUPLE1..=op::TUPLE3 | op::TUPLE | op::LIST | op::DICT | op::FROZENSET => self.gather(code)?,
             op::PROTO => drop(self.source.take(1)?),
             op::FRAME => drop(self.source.take(8)?),
             _ => return Err(self.refuse(code)),
@@ -137,7 +141,7 @@ impl Machine<'_> {
     }
 
     /// Makes a container of the values on top.
-    fn gather(&mut self, code: u8) -> Result<Value, ReadError> {
+    fn gather(&mut self, code: u8) -> Result<(), ReadError> {
         let start = match code {
             op::TUPLE1..=op::TUPLE3 => self.below_top(usize::from(code - op::TUPLE1) + 1)?,
             _ => self.close_mark()?,
@@ -145,8 +149,25 @@ impl Machine<'_> {
         let container = if code == op::DICT { self.heap.new_dict()? } else { self.heap.new_list()? };
         let fill = if code == op::DICT { Heap::set } else { Heap::append };
         fill(&mut self.heap, container, &self.stack[start..])?;
+        self.close(start)?;
+        self.push(container)
+    }
+
+    #[inline]
+    fn push(&mut self, value: Value) -> Result<(), ReadError> {
+        if self.stack.len() >= MOST_LOOSE_VALUES {
+            return Err(too_deep());
+        }
+        self.stack.push(value);
+        Ok(())
+    }
+
+    /// Drops the values that have gone into a container.
+    #[inline]
+    fn close(&mut self, start: usize) -> Result<(), ReadError> {
         self.stack.truncate(start);
-        Ok(container)
+        self.closed += 1;
+        if self.closed > DEEPEST { Err(too_deep()) } else { Ok(()) }
     }
 
     #[inline]
@@ -249,7 +270,7 @@ impl Machine<'_> {
 
 fn too_deep() -> ReadError {
     ReadError::Foreign(
-        format!("a pickle past memfit's limit on nesting ({DEEPEST} levels deep)"),
+        format!("a pickle nested past memfit's limit of {DEEPEST} levels of nesting"),
         "a snapshot from torch.cuda.memory._dump_snapshot nests about 8 deep",
     )
 }

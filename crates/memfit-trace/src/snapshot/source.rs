@@ -11,13 +11,14 @@ pub(super) struct Source<'a> {
     reader: &'a mut dyn Read,
     buffer: Vec<u8>,
     position: usize,
+    filled: usize,
     /// How many bytes came before the buffer.
     passed: u64,
 }
 
 impl<'a> Source<'a> {
     pub fn new(reader: &'a mut dyn Read) -> Self {
-        Self { reader, buffer: Vec::new(), position: 0, passed: 0 }
+        Self { reader, buffer: vec![0; CHUNK], position: 0, filled: 0, passed: 0 }
     }
 
     pub fn offset(&self) -> u64 {
@@ -26,7 +27,7 @@ impl<'a> Source<'a> {
 
     #[inline]
     pub fn take(&mut self, count: usize) -> Result<&[u8], ReadError> {
-        if self.position + count > self.buffer.len() {
+        if self.position + count > self.filled {
             self.refill(count)?;
         }
         self.position += count;
@@ -53,19 +54,17 @@ impl<'a> Source<'a> {
         if self.passed > MOST_BYTES {
             return Err(ReadError::TooLarge("16 GiB"));
         }
-        let mut filled = self.buffer.len() - self.position;
-        self.buffer.copy_within(self.position.., 0);
-        self.position = 0;
-        self.buffer.resize(count.max(CHUNK), 0);
-        while filled < count {
-            match self.reader.read(&mut self.buffer[filled..]) {
+        self.buffer.copy_within(self.position..self.filled, 0);
+        self.filled -= std::mem::take(&mut self.position);
+        self.buffer.resize(count.max(self.buffer.len()), 0);
+        while self.filled < count {
+            match self.reader.read(&mut self.buffer[self.filled..]) {
                 Ok(0) => return Err(ReadError::Truncated),
-                Ok(more) => filled += more,
+                Ok(more) => self.filled += more,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(error.into()),
             }
         }
-        self.buffer.truncate(filled);
         Ok(())
     }
 }

@@ -1,9 +1,14 @@
 //! The same requests, made of an allocator that starts empty: the fair way to compare allocators.
 
+use std::collections::BTreeMap;
+
 use memfit_pool::{Pool, Stream};
 use memfit_trace::{DeviceTrace, Event, TieBreak};
 
 use crate::caching::CachingAllocator;
+
+/// PyTorch makes far fewer. Each costs the pool some tables, so any more share the last.
+const MOST_STREAMS: usize = 256;
 
 /// The trace's events, after an allocation for each block that predates them, in the order of their addresses.
 fn from_empty(device: &DeviceTrace) -> impl Iterator<Item = Event> {
@@ -48,12 +53,14 @@ pub(in crate::explain) fn pool_bytes(device: &DeviceTrace) -> Option<u64> {
     let pool = Pool::imaginary();
     pool.on_leak(|_| ());
     let mut pool = pool.lock();
+    let mut streams = BTreeMap::new();
     let mut addresses = vec![0; device.allocations.len()];
     for event in from_empty(device) {
         match event {
             Event::Allocate(id) => {
                 let allocation = &device.allocations[id as usize];
-                let stream = Stream(allocation.stream as usize);
+                let next = streams.len().min(MOST_STREAMS);
+                let stream = Stream(*streams.entry(allocation.stream).or_insert(next));
                 addresses[id as usize] = pool.allocate(allocation.bytes as usize, stream, 0).ok()?;
             }
             Event::Free(id) => _ = pool.free(addresses[id as usize]).ok()?,
