@@ -1,6 +1,7 @@
 """Runs Lightning's and accelerate's batch finders, at their defaults, on a job of models.py.
 
 Started by search.py inside a dry run. It prints each one's batch and trials as JSON.
+autobatch_job.py runs them on jobs of its own.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import argparse
 import gc
 import json
 import runpy
+from collections.abc import Callable
 from typing import Any
 
 import lightning
@@ -20,23 +22,23 @@ STEPS = 5
 
 
 class Job(lightning.LightningModule):
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loss: Callable[[int], torch.Tensor],
+        make_optimizer: Callable[[Any], torch.optim.Optimizer],
+    ) -> None:
         super().__init__()
-        models = runpy.run_path(args.models)
-        build = models["language_job" if args.model in models["LANGUAGE_MODELS"] else "image_job"]
-        self.args = args
-        self.model, self.draw, self.loss = build(args, torch.float32)
+        self.model, self.loss, self.make_optimizer = model, loss, make_optimizer
         self.batch_size = 2
         self.sizes_tried: set[int] = set()
 
     def training_step(self, *_: Any) -> torch.Tensor:
         self.sizes_tried.add(self.batch_size)
-        self.args.batch_size = self.batch_size
-        with torch.autocast("cuda", enabled=self.args.precision == "autocast"):
-            return self.loss(*self.draw())
+        return self.loss(self.batch_size)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=1e-4)
+        return self.make_optimizer(self.parameters())
 
     def train_dataloader(self) -> torch.utils.data.DataLoader[int]:
         return torch.utils.data.DataLoader(range(100_000), self.batch_size)
@@ -62,6 +64,24 @@ def with_accelerate(job: Job) -> int:
     return train()
 
 
+def run(finder: str, job: Job) -> dict[str, int]:
+    batch = {"lightning": with_lightning, "accelerate": with_accelerate}[finder](job)
+    return {"batch": batch, "trials": len(job.sizes_tried)}
+
+
+def reference_job(args: argparse.Namespace) -> Job:
+    models = runpy.run_path(args.models)
+    build = models["language_job" if args.model in models["LANGUAGE_MODELS"] else "image_job"]
+    model, draw, loss_of = build(args, torch.float32)
+
+    def loss(batch_size: int) -> torch.Tensor:
+        args.batch_size = batch_size
+        with torch.autocast("cuda", enabled=args.precision == "autocast"):
+            return loss_of(*draw())
+
+    return Job(model, loss, lambda parameters: torch.optim.Adam(parameters, lr=1e-4))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models")
@@ -70,10 +90,8 @@ def main() -> None:
     parser.add_argument("--precision", default="fp32")
     args = parser.parse_args()
     found = {}
-    for name, find in (("lightning", with_lightning), ("accelerate", with_accelerate)):
-        job = Job(args)
-        found[name] = {"batch": find(job), "trials": len(job.sizes_tried)}
-        del job
+    for finder in ("lightning", "accelerate"):
+        found[finder] = run(finder, reference_job(args))
         gc.collect()
         torch.cuda.empty_cache()
     print(json.dumps(found))

@@ -1,10 +1,11 @@
 """The Python API. Its checks are in tests/jobs/api_*.py, since each group needs a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 
-from conftest import JOBS
+from conftest import JOBS, ROOT
 
 ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
 
@@ -43,11 +44,11 @@ def test_importing_memfit_does_not_import_torch():
 
 
 def test_on_the_cpu():
-    run(*checks("api_predict.py", "api_cpu.py"))
+    run(*checks("api_predict.py", "api_cpu.py", "api_watch.py"))
 
 
 def test_on_the_null_gpu(memfit):
-    dry_run(memfit, "512MiB", *checks("api_cuda.py"))
+    dry_run(memfit, "512MiB", *checks("api_cuda.py", "api_watch.py"))
 
 
 def test_two_ranks_with_different_budgets():
@@ -55,3 +56,21 @@ def test_two_ranks_with_different_budgets():
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     output = run("env", "GLOO_SOCKET_IFNAME=lo", *torchrun, *loopback, JOBS / "api_ranks.py")
     assert output.count("agreed") == 2
+
+
+def test_the_examples_train_at_the_size_they_find(memfit):
+    run(sys.executable, JOBS / "yolo_dataset.py", memfit.folder / "data", "--samples", "24")
+    examples = [
+        str(ROOT / "examples" / f"with_{name}.py") for name in ("lightning", "trainer", "ultralytics")
+    ]
+    # One process, since the imports take longer than the training.
+    script = f"""
+        import gc, runpy, torch
+        for example in {examples!r}:
+            runpy.run_path(example)
+            gc.collect()
+            torch.cuda.empty_cache()
+    """
+    output = dry_run(memfit, "640MiB", *memfit.script(script), "data/data.yaml")
+    sizes = [int(size) for size in re.findall(r"trained with batch size (\d+)", output)]
+    assert len(sizes) == 3 and 1 < sizes[0] < 256 and 1 < sizes[1] < 24 and sizes[2] > 1

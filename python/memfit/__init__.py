@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from ._predict import Predictions, predict, predict_batches
     from ._search import BatchPlan, find_batch_size
     from ._sequences import PadCollate, TokenBudgetSampler
+    from ._watch import Report, watch
 
 __all__ = [
     "BatchPlan",
     "DoesNotFitError",
     "PadCollate",
     "Predictions",
+    "Report",
     "TokenBudgetSampler",
     "autobatch",
     "check_train_batch_size",
@@ -25,6 +27,7 @@ __all__ = [
     "install",
     "predict",
     "predict_batches",
+    "watch",
 ]
 
 # Each name's module is imported at its first use, so that `import memfit` does not import torch.
@@ -33,6 +36,7 @@ _MODULES = {
     "DoesNotFitError": "_errors",
     "PadCollate": "_sequences",
     "Predictions": "_predict",
+    "Report": "_watch",
     "TokenBudgetSampler": "_sequences",
     "autobatch": "_autobatch",
     "check_train_batch_size": "_autobatch",
@@ -40,6 +44,7 @@ _MODULES = {
     "install": "_pool",
     "predict": "_predict",
     "predict_batches": "_predict",
+    "watch": "_watch",
 }
 
 if not TYPE_CHECKING:

@@ -11,14 +11,10 @@ import torch
 from . import _nested
 from ._arguments import whole_number
 from ._core import format_size
-from ._errors import is_out_of_memory
+from ._errors import CannotSearch, is_out_of_memory
 from ._messages import log, warn
-from ._search import DEFAULT_TIMEOUT, Bounds, CannotMeasure, Finder
-from ._search.ranks import RankError, Ranks
-
-
-class _CannotRun(Exception):
-    """The model does not take made-up images."""
+from ._search import DEFAULT_TIMEOUT, Bounds, Finder
+from ._search.ranks import NotIndependent, Ranks
 
 
 def autobatch(
@@ -55,11 +51,7 @@ def autobatch(
             log(f"AutoBatch: computing the batch size for imgsz={imgsz}")
             log(f"AutoBatch: {finder.room.describe()}")
             plan = finder.find(step, bounds)
-    except (CannotMeasure, _CannotRun, RankError) as reason:
-        # Ranks that all hit the same obstacle must all fall back, whichever met it first.
-        shared = any(kind.__name__ in str(reason) for kind in (CannotMeasure, _CannotRun))
-        if isinstance(reason, RankError) and not shared:
-            raise
+    except CannotSearch as reason:
         warn(f"AutoBatch is using batch_size={batch_size}, which it has not tested: {reason}")
         return batch_size
     uncounted = " Pass optimizer= to count its state too." if optimizer is None else ""
@@ -156,9 +148,9 @@ class _ImageStep:
             return self._model(images)
         except Exception as error:
             # Only a failure of the first call can be about the images.
-            if self._has_run or is_out_of_memory(error) or "collective" in str(error):
+            if self._has_run or is_out_of_memory(error) or isinstance(error, NotIndependent):
                 raise
-            raise _CannotRun(
+            raise CannotSearch(
                 f"the model failed on images of shape {tuple(images.shape)} "
                 f"({type(error).__name__}: {error}). "
                 "Set imgsz and channels, or use memfit.find_batch_size with your own step"
@@ -174,5 +166,5 @@ def _mean_of_all(outputs: Any) -> torch.Tensor:
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
     ]
     if not tensors:
-        raise _CannotRun("the model returned no floating-point tensor to train on. Pass loss=")
+        raise CannotSearch("the model returned no floating-point tensor to train on. Pass loss=")
     return torch.stack([tensor.mean().float() for tensor in tensors]).sum()

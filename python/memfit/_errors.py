@@ -29,6 +29,10 @@ class DoesNotFitError(torch.cuda.OutOfMemoryError):
         self.shortfall_bytes = shortfall_bytes
 
 
+class CannotSearch(ValueError):
+    """No search is possible, for a reason on which `autobatch` falls back."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error`, or one that it was raised from, says that memory ran out."""
     cause: BaseException | None = error

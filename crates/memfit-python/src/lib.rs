@@ -2,6 +2,7 @@
 
 mod batching;
 mod search;
+mod watch;
 
 #[pyo3::pymodule(name = "_core")]
 mod binding {
@@ -12,6 +13,8 @@ mod binding {
     use crate::batching::token_batches;
     #[pymodule_export]
     use crate::search::{History, Search};
+    #[pymodule_export]
+    use crate::watch::Recording;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -122,8 +122,8 @@ impl Search {
         python.detach(|| self.0.record_run(batch, peaks, history.map(|history| &history.0)))
     }
 
-    fn record_failure(&mut self, batch: u64) {
-        self.0.record_failure(batch);
+    fn record_failure(&mut self, batch: u64, history: Option<&History>) {
+        self.0.record_failure(batch, history.map(|history| &history.0));
     }
 
     fn settle_at_or_below(&mut self, batch: u64) {

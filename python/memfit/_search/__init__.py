@@ -12,7 +12,7 @@ import torch
 from .. import _core
 from .._arguments import optional_number, share, size_in_bytes, usable_device, whole_number
 from .._core import format_size
-from .._errors import DoesNotFitError
+from .._errors import CannotSearch, DoesNotFitError
 from .._messages import warn
 from . import host
 from .cuda import CudaRoom
@@ -36,10 +36,6 @@ class BatchPlan:
 
     def __index__(self) -> int:
         return self.batch_size
-
-
-class CannotMeasure(ValueError):
-    """The device has no limit to search against."""
 
 
 def find_batch_size(
@@ -181,7 +177,7 @@ class Finder:
                 result = RanOut(result.peak_bytes)
             if isinstance(result, RanOut):
                 self._ran_out, self._needed_bytes = True, result.needed_bytes
-                search.record_failure(size)
+                search.record_failure(size, result.history)
             elif search.record_run(size, result.growing_peak_bytes, result.history):
                 self._peaks[size] = result.peak_bytes
 
@@ -225,9 +221,9 @@ def _room(device: torch.device, memory: int | None, tensors: list[torch.Tensor])
     if device.type == "cuda":
         return CudaRoom(device, memory)
     if device.type != "cpu":
-        raise CannotMeasure(f"memfit measures CUDA devices and the CPU, not {device}")
+        raise CannotSearch(f"memfit measures CUDA devices and the CPU, not {device}")
     if memory is None and not host.has_limit():
-        raise CannotMeasure(
+        raise CannotSearch(
             "the model is on the CPU, which needs a limit to search against, such as memory='4GiB'"
         )
     return host.HostRoom(memory, tensors)

@@ -139,7 +139,7 @@ class CudaRoom(Room):
         if is_ours:
             _cuda.memory._record_memory_history("all", None, "python", _MOST_EVENTS)
 
-    def stop_recording(self) -> _core.History | None:
+    def stop_recording(self, ran_out: bool) -> _core.History | None:
         if self._recording is None:
             return None
         (before, allocations, retries, is_ours), self._recording = self._recording, None
@@ -153,9 +153,15 @@ class CudaRoom(Room):
         made = self._statistic("allocation.all.allocated") - allocations
         if not 0 < made <= len(starts):
             return None
+        events = events if is_ours else events[starts[-made] :]
+        if ran_out:
+            refused = [place for place, event in enumerate(events) if event["action"] == "oom"]
+            if not refused:
+                return None
+            events = [*events[: refused[-1]], {**events[refused[-1]], "action": "alloc", "addr": 0}]
         return _core.History(
             before,
-            events if is_ours else events[starts[-made] :],
+            events,
             expandable=any(segment.get("is_expandable") for segment in snapshot["segments"]),
             oldest_segment_first=torch.__version__ >= "2.13",
             was_full=self._statistic("num_alloc_retries") > retries,

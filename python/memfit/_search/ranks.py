@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._errors import DoesNotFitError
+from .._errors import CannotSearch, DoesNotFitError
 
 _HEARTBEAT_SECONDS = 1
 _SILENCE_SECONDS = 30
@@ -45,8 +45,12 @@ class RankError(RuntimeError):
     """Another rank failed or did not answer."""
 
 
-def _refusal(wrapper: str) -> ValueError:
-    return ValueError(
+class NotIndependent(ValueError):
+    """The step cannot run on one rank alone."""
+
+
+def _refusal(wrapper: str) -> NotIndependent:
+    return NotIndependent(
         f"the model is already wrapped in {wrapper}, whose ranks cannot try sizes on their own; "
         "search before wrapping it, or size the script as a single process with `memfit fit`"
     )
@@ -109,6 +113,7 @@ class Ranks:
         except BaseException as error:
             failure = {
                 "message": f"rank {self.rank} failed in the search: {type(error).__name__}: {error}",
+                "cannot_search": isinstance(error, CannotSearch),
                 "shortfall": error.shortfall_bytes if isinstance(error, DoesNotFitError) else None,
             }
             # The first failure stands.
@@ -122,7 +127,7 @@ class Ranks:
     @contextlib.contextmanager
     def without_collectives(self) -> Iterator[None]:
         def refuse(*_: Any, **__: Any) -> None:
-            raise ValueError(
+            raise NotIndependent(
                 "the step calls a collective, but each rank tries sizes on its own; "
                 "leave it out of the step, and convert to SyncBatchNorm after the search"
             )
@@ -149,7 +154,7 @@ class Ranks:
             failure = json.loads(self._store.get("failure"))
             if failure["shortfall"] is not None:
                 raise DoesNotFitError(failure["message"], failure["shortfall"])
-            raise RankError(failure["message"])
+            raise (CannotSearch if failure["cannot_search"] else RankError)(failure["message"])
 
     def exchange(self, size: int) -> list[int]:
         """Every rank's size."""

@@ -52,7 +52,7 @@ class Room(abc.ABC):
     def start_recording(self) -> None:  # noqa: B027
         pass
 
-    def stop_recording(self) -> _core.History | None:
+    def stop_recording(self, ran_out: bool) -> _core.History | None:
         return None
 
     @contextlib.contextmanager

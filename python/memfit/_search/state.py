@@ -127,6 +127,10 @@ class SavedState:
             if isinstance(value, Optimizer):
                 self.optimizers.append(value)
             self._save(vars(value), with_optimizers=isinstance(value, Optimizer))
+            if isinstance(value, torch.jit.ScriptModule):
+                # It keeps these in C++.
+                self._undo.append(functools.partial(setattr, value, "training", value.training))
+                self._save([*value.parameters(), *value.buffers(), *value.children()], with_optimizers=False)
         elif isinstance(value, (*_CONTAINERS, tuple)):
             contents = dict(value) if isinstance(value, dict) else list(value)
             if not isinstance(value, tuple):

@@ -36,6 +36,7 @@ class Ran:
 @dataclass
 class RanOut:
     needed_bytes: int
+    history: _core.History | None = None
 
 
 class Trials:
@@ -83,19 +84,19 @@ class Trials:
         self._stepped.clear()
         self._peak = self._growing_peak = 0
         self._room.start_recording()
-        ran_out = None
+        needed = None
         try:
             with self._watching_optimizers(), self._other_memory(batch) as before_call:
                 self._call_until_steady(batch, before_call, later_calls)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            ran_out = RanOut(self._room.held_bytes() + requested_bytes(error))
+            needed = self._room.held_bytes() + requested_bytes(error)
         finally:
-            history = self._room.stop_recording()
+            history = self._room.stop_recording(ran_out=needed is not None)
         self._note_peak(growing=True)
         self.put_back()
-        return ran_out or Ran(self._peak, self._growing_peak, history)
+        return Ran(self._peak, self._growing_peak, history) if needed is None else RanOut(needed, history)
 
     def _call_until_steady(self, batch: int, before_call: Callable[[], None], later_calls: bool) -> None:
         def call() -> None:

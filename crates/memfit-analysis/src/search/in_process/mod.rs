@@ -128,7 +128,7 @@ impl InProcessSearch {
     /// Some kernels take scratch space only at large sizes, which no small trial shows but a failed one does.
     fn guess_from_failure(&self) -> Option<u64> {
         let (fitted, failed) = (self.search.fitted.last()?, self.ran_out.as_ref()?);
-        let from_failure = Forecast::new(fitted, failed);
+        let from_failure = Forecast::new(fitted, failed, self.search.allocator);
         if self.trials.len() >= MOST_GUIDED_TRIALS || from_failure.fits(failed.batch, self.budget_bytes) {
             return None;
         }
