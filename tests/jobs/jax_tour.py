@@ -1,4 +1,4 @@
-"""JAX on the GPU: a jitted training step, constants, a library call, and a loop that only kernels could end."""
+"""JAX on the GPU: a jitted step, constants, a library call, and a loop that only kernels could end."""
 
 import jax
 import jax.numpy as jnp

@@ -10,6 +10,8 @@ ELEMENTS = PIECE_MIB << 18
 framework, wanted = sys.argv[1:]
 
 if framework == "tensorflow":
+    # TensorFlow imports these if it can, which takes seconds.
+    sys.modules.update(jax=None, keras=None)
     import tensorflow as tf
 
     def allocate():

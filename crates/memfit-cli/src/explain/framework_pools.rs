@@ -134,7 +134,7 @@ impl Account<'_> {
     }
 
     fn fix(&self, setting: &str) -> String {
-        self.limit_advice().map_or_else(|| setting.to_owned(), |limit| format!("{setting} {limit}"))
+        self.limit_advice().map_or_else(|| setting.to_owned(), |limit| format!("{limit} {setting}"))
     }
 
     fn device(&self, fitted: bool) -> DeviceExplanation {
@@ -169,9 +169,9 @@ impl Account<'_> {
                      {tensors} of it. That size comes from the card or a set limit, and not from the job."
                 ),
                 if self.pool.is_jax() {
-                    "XLA_PYTHON_CLIENT_PREALLOCATE=false takes memory as it is needed, with no cap."
+                    "Without a limit, XLA_PYTHON_CLIENT_PREALLOCATE=false takes memory as it is needed."
                 } else {
-                    "TF_FORCE_GPU_ALLOW_GROWTH=true takes memory as it is needed, with no cap."
+                    "Without a limit, TF_FORCE_GPU_ALLOW_GROWTH=true takes memory as it is needed."
                 },
             ),
             Mode::Growing => (
@@ -181,7 +181,7 @@ impl Account<'_> {
                      grows by regions that double in size, as far as the card allows, and keeps them all: {}.",
                     list(regions)
                 ),
-                "Growth sets no cap, but a limit cuts the last region short.",
+                "A limit cuts the last region short.",
             ),
         };
         let saving = self.pool.bytes().saturating_sub(self.advised_pool_bytes()).min(self.unused_bytes());

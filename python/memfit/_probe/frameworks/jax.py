@@ -28,7 +28,7 @@ def attach(jax: Any) -> None:
 
 
 def _check_last_error() -> None:
-    """JAX raises some allocation failures as a plain ValueError, which can be seen only if it ends the job."""
+    """JAX raises some allocation failures as a ValueError, which is seen only if it ends the job."""
     show = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
