@@ -185,7 +185,7 @@ fn findings(
             continue;
         }
         screen.paragraph(&number, &title);
-        screen.paragraph("     ", &finding.message);
+        screen.paragraph("     ", &words::message(finding));
         for pin in finding.pins.iter().take(2) {
             screen.paragraph("     - ", &words::pin(pin));
         }

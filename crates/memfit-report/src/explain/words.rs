@@ -211,6 +211,14 @@ pub fn holding(finding: &Finding) -> String {
     format!("{} {preposition} {}", Size(finding.bytes), finding.device)
 }
 
+/// What was seen. The recorder's own wording for growth cannot know the card.
+pub fn message(finding: &Finding) -> String {
+    match finding.full_at_step.filter(|step| !finding.message.contains(&format!("step {step}"))) {
+        Some(step) => format!("{} At this rate the card is full at about step {step}.", finding.message),
+        None => finding.message.clone(),
+    }
+}
+
 pub fn saving(finding: &Finding, explanation: &Explanation) -> String {
     let has_gpu = explanation.devices.iter().any(|device| device.device != Device::Host);
     match finding.peak_saving_bytes {

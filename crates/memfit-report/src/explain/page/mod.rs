@@ -132,7 +132,7 @@ fn findings(heading: &str, findings: &[Finding], explanation: &Explanation) -> S
 <p>{}</p><ul>{pins}</ul><p class="fix"><b>Fix</b> <span>{}</span></p></div>
 <div class="saving">{saving}<small>holds {}</small></div></article>"#,
             words::kind(finding.kind),
-            prose(&finding.message),
+            prose(&words::message(finding)),
             prose(&finding.fix),
             words::holding(finding),
         )
