@@ -41,9 +41,8 @@ pub fn find(subject: &Subject, blamed: &mut Blamed) -> Vec<Evidence> {
     let mut by_line: BTreeMap<(Option<String>, Option<u32>), Evidence> = BTreeMap::new();
     for (call, ids) in saved {
         // When a run is stopped, its last backward may be still to come.
-        let held_to_the_end = ids.iter().filter(|id| subject.life(**id).freed > course.end()).count();
-        let may_yet_be_used =
-            held_to_the_end * 2 > ids.len() && course.steps.last().is_none_or(|step| *step < call);
+        let held_to_the_end = ids.iter().any(|id| subject.life(*id).freed > course.end());
+        let may_yet_be_used = held_to_the_end && course.steps.last().is_none_or(|step| *step < call);
         if may_yet_be_used && !subject.recording.header.completed {
             continue;
         }

@@ -1,5 +1,6 @@
 //! Tensors that the job keeps but does not read again.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use foldhash::HashSet;
@@ -21,22 +22,25 @@ pub fn find(subject: &Subject, blamed: &mut Blamed) -> Vec<Evidence> {
     if subject.course.is_loose {
         return Vec::new();
     }
-    let mut found = Vec::new();
-    // The latest name is the one that does the keeping.
-    for scan in subject.scans.iter().rev() {
+    let mut groups: Vec<(&Holders, usize, Vec<Held>)> = Vec::new();
+    for scan in &subject.scans {
         let in_use = in_use(subject, scan);
         let roots = scan.fold(|node, branch| judge(subject, scan, &in_use, node, branch));
-        let mut groups: Vec<(usize, Vec<Held>)> = roots.into_iter().flat_map(|root| root.idle).collect();
-        // A loop's variable may name one tensor of a whole checkpoint.
-        groups.sort_by_key(|(_, held)| std::cmp::Reverse(held.len()));
-        for (node, held) in groups {
-            let saved = scan.saved_by(&held, subject.course).into_iter().filter(|id| is_idle(subject, *id));
-            let mut ids = distinct(held.iter().map(|held| held.allocation).chain(saved));
-            ids.retain(|id| !blamed.contains(id));
-            if !ids.is_empty() && subject.is_worth_a_look(subject.bytes(&ids)) {
-                blamed.extend(&ids);
-                found.push(describe(subject, scan, node, &held, &ids));
-            }
+        groups.extend(roots.into_iter().flat_map(|root| root.idle).map(|(node, held)| (scan, node, held)));
+    }
+    // A real name beats a cycle, the latest name does the keeping, and a loop's variable may name
+    // one tensor of a whole checkpoint.
+    groups.sort_by_cached_key(|(scan, _, held)| {
+        (scan.manner(held) == Nature::Cycle, Reverse((scan.tick, held.len())))
+    });
+    let mut found = Vec::new();
+    for (scan, node, held) in groups {
+        let saved = scan.saved_by(&held, subject.course).into_iter().filter(|id| is_idle(subject, *id));
+        let mut ids = distinct(held.iter().map(|held| held.allocation).chain(saved));
+        ids.retain(|id| !blamed.contains(id));
+        if !ids.is_empty() && subject.is_worth_a_look(subject.bytes(&ids)) {
+            blamed.extend(&ids);
+            found.push(describe(subject, scan, node, &held, &ids));
         }
     }
     found

@@ -137,9 +137,10 @@ class Recorder:
             thread.in_operator = False
             # What is allocated from here on, such as the target of a copy, belongs to the next operator.
             self._span_end = self._source.position()
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.reads):
-            self._touched.add(BUILDS_GRAPH)
         name, reads, written = call.operator.name, _addresses(call.reads), _addresses(call.written(result))
+        # Autocast turns gradients on for its copies of weights, even under `no_grad`.
+        if name != "copy_" and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.reads):
+            self._touched.add(BUILDS_GRAPH)
         read_tag, written_tag = (JOINED, JOINT) if name == "cat" else (READ, WRITTEN)
         if name == "copy_" and on_cuda and written and reads and call.reads[0].is_cpu:
             written_tag = UPLOADED

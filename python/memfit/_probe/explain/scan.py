@@ -214,7 +214,9 @@ def _roots() -> Iterator[Reference]:
     spaces = {id(frame.f_globals): ("", frame.f_globals) for frame in frames if _origin(frame) == USER}
     for name, module in list(sys.modules.items()):
         if is_users_module(name, module):
-            spaces[id(attributes(module))] = ("" if name == "__main__" else f"{name}.", attributes(module))
+            # multiprocessing gives the script a second name.
+            prefix = "" if module is sys.modules.get("__main__") else f"{name}."
+            spaces[id(attributes(module))] = (prefix, attributes(module))
     for prefix, space in spaces.values():
         yield from (
             (prefix + str(name), value) for name, value in list(space.items()) if name != "__builtins__"
