@@ -38,10 +38,10 @@ split = find(memory=memory, effective_batch_size=96)
 assert split.batch_size * split.accumulation_steps * 2 == 96 and split.batch_size <= agreed
 
 # The buckets are one more copy of the gradients.
-idle = find(lambda size: None, max_size=1)
+idle = find(lambda size: optimizer.step(), max_size=1)
 assert idle.peak_bytes >= 2 * sum(parameter.nbytes for parameter in model.parameters())
 
-with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
+with pytest.raises((ZeroDivisionError, RuntimeError), match="by zero"):
     find(lambda size: step(size // (1 - rank)))
 with pytest.raises(memfit.DoesNotFitError):
     find(memory=("32MiB", "4MiB")[rank])

@@ -19,6 +19,9 @@ _MOST_EVENTS = 600_000
 
 
 class CudaRoom(Room):
+    # Fragmentation can take several steps to end a run. Small trials make as many, to forecast it.
+    settling_calls = 7
+
     def __init__(self, device: torch.device, memory: int | None) -> None:
         self.device = device
         free, self._total = _cuda.mem_get_info(device)
@@ -125,9 +128,6 @@ class CudaRoom(Room):
     def reset_peak(self) -> None:
         with contextlib.suppress(RuntimeError):
             _cuda.reset_peak_memory_stats(self.device)
-
-    def growths(self) -> int:
-        return self._statistic("reserved_bytes.all.allocated")
 
     def start_recording(self) -> None:
         if not self._is_native:

@@ -20,6 +20,8 @@ class Room(abc.ABC):
     available_bytes: int
     #: Segments that were cached and free before the search.
     cached: list[dict[str, Any]]
+    #: How many calls follow the one that makes the optimizer's state.
+    settling_calls = 2
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -44,10 +46,6 @@ class Room(abc.ABC):
 
     @abc.abstractmethod
     def reset_peak(self) -> None: ...
-
-    def growths(self) -> int:
-        """How often the allocator has had to take memory, where its layout decides what fits."""
-        return 0
 
     def start_recording(self) -> None:  # noqa: B027
         pass

@@ -17,9 +17,6 @@ from .._messages import warn
 from .room import MIB, Room
 from .state import SavedState
 
-# After the call that makes the optimizer's state, the allocator takes a few more to settle.
-_FEWEST_LATER_CALLS = 2
-_MOST_LATER_CALLS = 8
 # A gradient scaler skips the first steps, and a step may accumulate over many calls.
 _PATIENCE = 32
 _DDP_BUCKET_BYTES = 25 * MIB
@@ -87,7 +84,7 @@ class Trials:
         needed = None
         try:
             with self._watching_optimizers(), self._other_memory(batch) as before_call:
-                self._call_until_steady(batch, before_call, later_calls)
+                self._make_calls(batch, before_call, later_calls)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -98,7 +95,7 @@ class Trials:
         self.put_back()
         return Ran(self._peak, self._growing_peak, history) if needed is None else RanOut(needed, history)
 
-    def _call_until_steady(self, batch: int, before_call: Callable[[], None], later_calls: bool) -> None:
+    def _make_calls(self, batch: int, before_call: Callable[[], None], later_calls: bool) -> None:
         def call() -> None:
             before_call()
             self._step(batch)
@@ -120,11 +117,8 @@ class Trials:
                 "so the memory of its step is not counted"
             )
             self._awaited &= self._stepped
-        for calls in range(1, _MOST_LATER_CALLS + 1):
-            growths = self._room.growths()
+        for _ in range(self._room.settling_calls):
             call()
-            if calls >= _FEWEST_LATER_CALLS and self._room.growths() == growths:
-                break
 
     def _note_peak(self, growing: bool) -> None:
         peak = self._room.peak_bytes()
