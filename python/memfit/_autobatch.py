@@ -125,7 +125,7 @@ class _ImageStep:
         if not model.training:
             model.train()
         images = torch.rand(batch_size, *self._shape, dtype=weight.dtype, device=weight.device)
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             with self._autocast(weight.device):
                 outputs = self._forward(images)
                 value = _mean_of_all(outputs) if self._loss is None else self._loss(outputs, images)

@@ -111,10 +111,10 @@ class CudaRoom(Room):
             square = torch.zeros(8, 8, device=self.device, requires_grad=True)
             return torch.nn.functional.linear(square, square, square[0] if biased else None).sum()
 
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             for remake in (lambda: product(False), lambda: product(True), lambda: product(True).backward()):  # type: ignore[no-untyped-call]
                 if self.live_bytes() < live_bytes:
-                    remake()  # type: ignore[no-untyped-call]
+                    remake()
 
     def live_bytes(self) -> int:
         return self._statistic("allocated_bytes.all.current")

@@ -20,6 +20,8 @@ import torch.distributed as dist
 
 from .._errors import CannotSearch, DoesNotFitError
 
+# Its type hints leave the stores out.
+_stores: Any = dist
 _HEARTBEAT_SECONDS = 1
 _SILENCE_SECONDS = 30
 _WRAPPERS = {"DistributedDataParallel": "DDP", "FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP"}
@@ -81,7 +83,7 @@ class Ranks:
         elif self.count > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             self.rank, self.distributed = int(os.environ["RANK"]), True
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            self._store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=timeout))
+            self._store = _stores.TCPStore(*address, is_master=False, timeout=timedelta(seconds=timeout))
         elif self.count > 1:
             raise RankError(
                 f"WORLD_SIZE is {self.count}, but the ranks cannot agree on a batch size yet; "
@@ -89,7 +91,7 @@ class Ranks:
             )
         if self._store is not None:
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            self._store = dist.PrefixStore(f"memfit/{attempt}/{next(_searches)}", self._store)
+            self._store = _stores.PrefixStore(f"memfit/{attempt}/{next(_searches)}", self._store)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -68,7 +68,7 @@ class Room(abc.ABC):
 
     def _raise_peak_to(self, peak: int) -> None:
         """A peak can only be reset, so this touches it with untouched memory. Small blocks make it exact."""
-        blocks = []
+        blocks: list[torch.Tensor] = []
         with contextlib.suppress(RuntimeError):
             while (gap := peak - self.live_bytes()) > 0 and len(blocks) < 16:
                 size = (gap // (2 * MIB) - 1) * 2 * MIB if gap > 4 * MIB else min(gap, MIB)
