@@ -2,11 +2,11 @@
 
 Release builds, on the null GPU. Each figure is the same program with and without the limit, in one dry run.
 
-- Calls: limit_calls.c, with 1,000 blocks live. CPU time of the thread, the best of 15 rounds of 20,000 calls,
-  and the best of 3 alternating runs. The limit asks the driver for the thread's context and for a pool's figures,
-  and a real driver may answer more slowly than the null GPU.
-- Start-up: wall time from start to exit, the median of 41 alternating runs. It includes NVML, admission and the
-  report. A real NVML takes longer to start, most of all without persistence mode.
+- Calls: limit_calls.c, with 1,000 blocks live. CPU time of the thread, the best of 15 rounds of 20,000
+  calls, and the best of 3 alternating runs. The limit asks the driver for the thread's context and for a
+  pool's figures, and a real driver may answer more slowly than the null GPU.
+- Start-up: wall time from start to exit, the median of 41 alternating runs. It includes NVML, admission
+  and the report. A real NVML takes longer to start, most of all without persistence mode.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ import ray
 WORKER = shlex.join([sys.executable, "-m", "memfit", "run", "--limit", "25%", "--", sys.executable])
 
 
-@ray.remote(num_gpus=0.25, runtime_env={"py_executable": WORKER})
+@ray.remote(num_cpus=0, num_gpus=0.25, runtime_env={"py_executable": WORKER})
 class Model:
     def __init__(self) -> None:
         self.tensors: list[object] = []

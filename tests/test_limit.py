@@ -85,7 +85,12 @@ def test_ray_actors_keep_to_their_quarter(memfit):
     pytest.importorskip("ray")
     # Ray then takes the loopback address, and does not look for the machine's own.
     local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    result = memfit(*T4, sys.executable, ROOT / "examples" / "ray_quarters.py", env=local)
+    # Its own deadlines are too short for a busy machine.
+    local |= {"RAY_raylet_start_wait_time_s": "300", "RAY_worker_register_timeout_seconds": "300"}
+    local |= {"RAY_agent_register_timeout_ms": "300000"}
+    result = memfit(
+        *T4[:-1], "--timeout", "400", "--", sys.executable, ROOT / "examples" / "ray_quarters.py", env=local
+    )
     answers = [
         line for line in passed(result).stdout.splitlines() if line.startswith(("greedy", "neighbour"))
     ]

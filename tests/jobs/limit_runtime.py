@@ -26,11 +26,23 @@ def address(library, name):
     return ctypes.cast(library[name], ctypes.c_void_p).value
 
 
-for (
-    name
-) in """cuMemAlloc_v2 cuMemAllocPitch_v2 cuMemAllocManaged cuMemFree_v2 cuMemGetInfo_v2 cuDeviceTotalMem_v2
-    cuMemAllocAsync cuMemAllocAsync_ptsz cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz cuMemFreeAsync
-    cuMemPoolCreate cuMemPoolTrimTo cuDevicePrimaryCtxRetain cuGetProcAddress_v2""".split():
+for name in [
+    "cuMemAlloc_v2",
+    "cuMemAllocPitch_v2",
+    "cuMemAllocManaged",
+    "cuMemFree_v2",
+    "cuMemGetInfo_v2",
+    "cuDeviceTotalMem_v2",
+    "cuMemAllocAsync",
+    "cuMemAllocAsync_ptsz",
+    "cuMemAllocFromPoolAsync",
+    "cuMemAllocFromPoolAsync_ptsz",
+    "cuMemFreeAsync",
+    "cuMemPoolCreate",
+    "cuMemPoolTrimTo",
+    "cuDevicePrimaryCtxRetain",
+    "cuGetProcAddress_v2",
+]:
     assert address(limit, name) in words, name
     assert address(driver, name) not in words, name
 assert address(limit, "cuLaunchKernel") == address(driver, "cuLaunchKernel")

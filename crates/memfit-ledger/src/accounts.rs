@@ -127,7 +127,6 @@ pub fn create(folder: &Path, cards: &[Terms]) -> io::Result<()> {
 pub fn map(folder: &Path) -> io::Result<Accounts<'static>> {
     let file = OpenOptions::new().read(true).write(true).open(folder.join(ACCOUNTS_FILE))?;
     let mapping = Box::leak(Box::new(MmapRaw::map_raw(&file)?));
-    #[expect(clippy::cast_ptr_alignment)]
     // SAFETY: the mapping starts on a page and is never unmapped, and all who share it use atomics.
     let words = unsafe { std::slice::from_raw_parts(mapping.as_ptr().cast(), mapping.len() / 8) };
     Accounts::new(words).ok_or_else(|| io::Error::other("its accounts are damaged"))

@@ -89,7 +89,7 @@ impl Ledger {
         if !is_alive {
             if user == files::own_user() && !traces.is_being_made {
                 traces.entries.iter().for_each(|entry| drop(fs::remove_file(entry)));
-                folder.into_iter().for_each(|folder| drop(fs::remove_dir_all(folder)));
+                let _ = folder.map(fs::remove_dir_all);
             }
             return None;
         }

@@ -65,8 +65,8 @@ macro_rules! functions {
             if ADDRESS.load(Relaxed).is_null() {
                 ADDRESS.store(find(concat!(stringify!($name), "\0")), Relaxed);
             }
-            // SAFETY: the driver's export of this name has this signature. An older driver gives null.
             let function: Option<extern "C" fn($($kind),*) -> Status> =
+                // SAFETY: the driver's export of this name has this signature. An older driver gives null.
                 unsafe { std::mem::transmute(ADDRESS.load(Relaxed)) };
             function.ok_or(NOT_SUPPORTED)?($($parameter),*)
         }

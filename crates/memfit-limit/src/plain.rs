@@ -40,11 +40,11 @@ pub fn record(address: Address, charge: Arc<Charge>, context: Option<Handle>) {
 pub fn free(address: Address, call: impl FnOnce() -> Status) -> Status {
     // Taken out first: once it is free, another thread may be given the same address.
     let block = process_if_joined().and_then(|process| process.blocks.lock().remove(&address));
-    call().inspect_err(|_| {
-        process_if_joined().zip(block).into_iter().for_each(|(process, block)| {
-            process.blocks.lock().insert(address, block);
-        })
-    })
+    let status = call();
+    if let Some(block) = block.filter(|_| status.is_err()) {
+        process().blocks.lock().insert(address, block);
+    }
+    status
 }
 
 fn allocate(address: Out<Address>, bytes: u64, call: impl FnOnce(Out<Address>) -> Status) -> Status {

@@ -67,7 +67,7 @@ impl JobRow {
 
     fn cells(&self) -> [String; 8] {
         let size = |bytes: Option<u64>| or_dash(bytes.map(Size));
-        let used = if self.is_running { size(self.used_bytes) } else { "waiting".to_owned() };
+        let in_use = if self.is_running { size(self.used_bytes) } else { "waiting".to_owned() };
         let age = match self.age_seconds {
             seconds @ ..120 => format!("{seconds} s"),
             seconds @ ..7200 => format!("{} min", seconds / 60),
@@ -78,7 +78,7 @@ impl JobRow {
             or_dash(self.pid),
             user,
             size(self.limit_bytes),
-            used,
+            in_use,
             size(self.peak_bytes),
             or_dash(self.refusals),
             age,
@@ -98,10 +98,10 @@ fn one_line(text: &str) -> String {
 fn table<'a>(rows: impl Iterator<Item = &'a JobRow>) -> String {
     let heading = ["PID", "User", "Limit", "Used", "Peak", "Refusals", "Age", "Command"].map(str::to_owned);
     let lines = std::iter::once(heading).chain(rows.map(JobRow::cells));
-    lines.fold(String::new(), |mut table, [pid, user, limit, used, peak, refusals, age, command]| {
+    lines.fold(String::new(), |mut table, [pid, user, limit, in_use, peak, refusals, age, command]| {
         let _ = writeln!(
             table,
-            "{pid:>9}  {user:10}{limit:>11}{used:>11}{peak:>11}{refusals:>10}{age:>9}  {command}"
+            "{pid:>9}  {user:10}{limit:>11}{in_use:>11}{peak:>11}{refusals:>10}{age:>9}  {command}"
         );
         table
     })

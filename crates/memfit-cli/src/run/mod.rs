@@ -78,11 +78,12 @@ fn run_job(arguments: &Arguments, signals: &HeldSignals, outcome: &mut Outcome) 
     let mut job = Job::start(&arguments.command, &environment, signals)?;
     let (status, bypasser) = supervise(&mut job, booking.as_mut());
     (outcome.report.exit_code, outcome.report.signal) = (status.code(), status.signal());
+    // First, since it ends the child that guards its scratch folder, which would be taken for an orphan.
+    let pool = pooled.finish();
     if let Some(booking) = booking {
         job.wait_for_orphans(ORPHANS_GRACE);
         outcome.add_cards(booking, arguments.overhead.is_none());
     }
-    let pool = pooled.finish();
     outcome.report.host = Some(pool.host);
     outcome.caveats.extend(pool.caveats);
 
