@@ -43,8 +43,11 @@ LOAD = "import os, pickle, sys; snapshot = pickle.load(open(sys.argv[1], 'rb'));
 def repeat(source: str, target: str, times: int) -> None:
     snapshot = pickle.loads(Path(source).read_bytes())
     events = snapshot["device_traces"][0]
-    copies = ({**event, "frames": list(event["frames"])} for _ in range(times) for event in events)
-    snapshot["device_traces"][0] = list(copies)
+    snapshot["device_traces"][0] = [
+        {**event, "frames": list(event["frames"])} if "frames" in event else dict(event)
+        for _ in range(times)
+        for event in events
+    ]
     with open(target, "wb") as file:
         pickle.dump(snapshot, file)
 

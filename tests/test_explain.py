@@ -109,7 +109,8 @@ def test_fragmentation_names_the_line_that_pins_the_segments(memfit):
     (finding,), replay = answer["findings"], answer["devices"][0]["replay"]
     assert replay["exact"]
     assert (finding["kind"], finding["file"], finding["line"]) == ("fragmentation", r"C:\work\train.py", 12)
-    assert finding["peak_saving_bytes"] == replay["default_bytes"] - replay["expandable_bytes"] > 0
+    assert finding["peak_saving_bytes"] == replay["default_bytes"] - replay["expandable_bytes"]
+    assert finding["bytes"] == 404 * MIB and "expandable_segments:True" in finding["fix"]
 
 
 def test_every_container_gives_the_same_answer(memfit):

@@ -58,19 +58,19 @@ fn changed_lines(before: &[LineShare], after: &[LineShare]) -> Vec<LineChange> {
     for (side, rows) in [before, after].into_iter().enumerate() {
         for row in rows {
             let (shown, bytes) =
-                lines.entry((file_name(row.file.as_ref()), row.line)).or_insert((row, [0; 2]));
+                lines.entry((file_name(row.file.as_ref()), row.line, &row.function)).or_insert((row, [0; 2]));
             *shown = row;
             bytes[side] += row.bytes;
         }
     }
-    let mut rest = lines.remove(&(None, None)).map_or([0; 2], |(_, bytes)| bytes);
+    let mut rest = lines.remove(&(None, None, &None)).map_or([0; 2], |(_, bytes)| bytes);
     lines.retain(|_, (_, [before, after])| before != after);
 
     // An edit moves the lines below it. The same bytes in the same function, at another number, are no change.
     let mut moves: BTreeMap<_, [Vec<_>; 2]> = BTreeMap::new();
-    for (key, (row, bytes)) in &lines {
+    for (key, (_, bytes)) in &lines {
         for side in [0, 1].into_iter().filter(|side| bytes[*side] > 0) {
-            moves.entry((key.0, &row.function, bytes[side])).or_default()[side].push(*key);
+            moves.entry((key.0, key.2, bytes[side])).or_default()[side].push(*key);
         }
     }
     for [from, to] in moves.into_values() {

@@ -14,7 +14,7 @@ enum Owner {
 /// Where a stack has signs of several, the last of these counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Activity {
-    /// There is no stack. The autograd thread has none where only Python frames were recorded.
+    /// No frame says anything, as on the autograd thread where only Python frames were recorded.
     Unknown,
     Other,
     /// Some `__init__`. With no other sign, it is taken for a model's.
@@ -68,10 +68,11 @@ fn owner(path: &str, line: u32) -> Owner {
     }
 }
 
-fn activity(path: &str, function: &str) -> Activity {
+fn activity(path: &str, function: &str, owner: Owner) -> Activity {
     let named = |parts: &[&str]| parts.iter().any(|part| function.contains(part));
     let file = path.rsplit('/').next().unwrap_or(path);
-    let in_optimizer = path.contains("torch/optim/") || file.contains("optim") || file.contains("adam");
+    let in_optimizer = path.contains("torch/optim/")
+        || ["optim.", "optimizer", "adam"].iter().any(|part| file.contains(part));
     let in_modules = path.contains("torch/nn/modules/");
     match function {
         _ if named(&["getNewWorkspace", "getCurrentCUDABlasHandle", "getCUDABlasLtWorkspace"]) => {
@@ -79,7 +80,7 @@ fn activity(path: &str, function: &str) -> Activity {
         }
         "backward" | "_engine_run_backward" => Activity::Backward,
         _ if named(&["autograd::Engine::", "PythonEngine::"]) => Activity::Backward,
-        "step" | "_init_group" if in_optimizer => Activity::Optimizer,
+        "step" | "_init_group" if in_optimizer || file.contains("optim") => Activity::Optimizer,
         "wrapper" | "_use_grad" if path.contains("torch/optim/") => Activity::Optimizer,
         "__init__" | "load_state_dict" if in_optimizer => Activity::OptimizerSetup,
         "_apply" | "__init__" if in_modules => Activity::ModelSetup,
@@ -93,6 +94,7 @@ fn activity(path: &str, function: &str) -> Activity {
         {
             Activity::Data
         }
+        _ if owner == Owner::Machinery => Activity::Unknown,
         _ => Activity::Other,
     }
 }
@@ -117,7 +119,8 @@ impl<'a> Sites<'a> {
         let frames: Vec<(&Frame, Owner, Activity)> = (stacks.frames())
             .map(|frame| {
                 let path = frame.file.replace('\\', "/");
-                (frame, owner(&path, frame.line), activity(&path, &frame.function))
+                let owner = owner(&path, frame.line);
+                (frame, owner, activity(&path, &frame.function, owner))
             })
             .collect();
         let (lines, activities) = (stacks.iter())

@@ -11,7 +11,7 @@ use memfit_trace::{EventIndex, FindingKind, Segment};
 use super::SMALLEST_SHARE;
 use crate::caching::PoolKey;
 use crate::explain::lifetimes::Lifetimes;
-use crate::explain::replay::Recorded;
+use crate::explain::replay::{Recorded, cold_peak};
 use crate::explain::sites::Sites;
 use crate::explain::{DeviceExplanation, Finding, Pin};
 
@@ -54,11 +54,12 @@ pub(in crate::explain) fn fragmentation(
     } else {
         let pinned = at(recorded.most_pinned.unwrap_or(lifetimes.end()));
         let waste = pinned.bytes.saturating_sub(peak);
+        let runs_expandable = |budget| {
+            peak <= budget && cold_peak(lifetimes.device, true, recorded.tie_break, budget).is_some()
+        };
         let spoils_the_fit = explanation.fits == Some(false)
-            && explanation
-                .replay
-                .zip(explanation.budget_bytes)
-                .is_some_and(|(replay, budget)| replay.expandable_bytes <= budget);
+            && explanation.replay.is_some()
+            && explanation.budget_bytes.is_some_and(runs_expandable);
         let counts = if spoils_the_fit {
             peak / SMALLEST_SHARE
         } else {
@@ -74,6 +75,8 @@ pub(in crate::explain) fn fragmentation(
     };
     let fix = if saving >= pinned.bytes / SMALLEST_SHARE {
         "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+    } else if pinned.free_page_bytes >= pinned.bytes / SMALLEST_SHARE {
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. With room to spare the peak stays, but a full card then gets the free pages back."
     } else {
         "Make the long-lived tensors before the short-lived ones, or move them to the CPU. Expandable segments would not help."
     };
