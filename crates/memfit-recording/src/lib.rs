@@ -96,7 +96,7 @@ fn caveats(header: &Header, position: u64) -> Vec<Caveat> {
     }
     if !header.saw_every_object {
         let message =
-            "The job has too many Python objects to search them all, so a holder may have been missed.";
+            "Not all of the job's Python objects could be searched, so a holder may have been missed.";
         caveats.push(Caveat::new("holders-not-all-searched", message));
     }
     caveats

@@ -8,7 +8,7 @@ use memfit_device::Size;
 use memfit_trace::{AllocationId, Evidence, FindingKind, Needless};
 
 use super::{Blamed, PATTERN, Subject, distinct, views};
-use crate::files::{Nature, Tag};
+use crate::files::{Nature, Tag, Tick};
 use crate::holders::{Branch, Held, Holders};
 
 /// Detached scalars grow by less, and take millions of steps to matter.
@@ -132,8 +132,14 @@ fn weigh(subject: &Subject, scan: &Holders, pile: &Pile, blamed: &mut Blamed) ->
     let rate = Rate::of(subject, &pile.members, subject.bytes(&pile.members));
     // The scans are few. What the same lines made and kept at other times belongs to the pile too.
     let labels: BTreeSet<u32> = pile.members.iter().map(|id| subject.life(*id).label).collect();
-    let likewise = labels.iter().flat_map(|label| subject.siblings(*label)).copied();
-    let likewise = likewise.filter(|id| subject.outstays(*id) && subject.life(*id).is_tensor());
+    let siblings = || labels.iter().flat_map(|label| subject.siblings(*label)).copied();
+    // The last few items of a list are told by their dying with the older ones.
+    let deaths: BTreeSet<Tick> =
+        siblings().filter(|id| subject.outstays(*id)).map(|id| subject.life(id).freed).collect();
+    let likewise = siblings().filter(|id| {
+        let life = subject.life(*id);
+        life.is_tensor() && deaths.contains(&life.freed) && life.settled < life.freed
+    });
     let mut all = distinct(pile.members.iter().copied().chain(likewise));
     all.retain(|id| !blamed.contains(id));
 

@@ -20,7 +20,7 @@ def install(recorder: Recorder, patches: Patches) -> None:
         return torch.compiler.is_compiling() or not recorder.is_running
 
     # A global forward hook would move every call onto the slow path, which holds its inputs longer.
-    call = torch.nn.Module._call_impl
+    call: Any = torch.nn.Module._call_impl
 
     @functools.wraps(call)
     def _call_impl(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -54,8 +54,8 @@ def install(recorder: Recorder, patches: Patches) -> None:
             recorder.leave_step(optimizer)
 
     # torch.save reads a CPU storage with no operator. Every storage passes through these two.
-    location_tag = torch.serialization.location_tag
-    restore_location = torch.serialization.default_restore_location
+    location_tag: Any = torch.serialization.location_tag
+    restore_location: Any = torch.serialization.default_restore_location
 
     def tag_saved(storage: Any) -> Any:
         recorder.note_saved(storage)

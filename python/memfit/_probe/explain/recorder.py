@@ -265,7 +265,11 @@ class Recorder:
     def _scan(self, arguments: Any = None) -> None:
         def scan() -> None:
             walk = Scan(self._on_cuda, self._uploads, self, arguments)
-            found = walk.run(self._source.live_bytes(), self._harmless_bytes)
+            try:
+                found = walk.run(self._source.live_bytes(), self._harmless_bytes)
+            except Exception:  # An odd object costs this scan, with a caveat, and not the job.
+                self._saw_every_object = False
+                return
             self._harmless_bytes = walk.harmless_bytes
             self._saw_every_object &= walk.is_whole
             with self._lock:

@@ -181,7 +181,8 @@ class Scan:
         if root is None:
             return None
         newest = oldest = root._sequence_nr()
-        stack, passed = [root], set()
+        stack = [root]
+        passed: set[int] = set()
         while stack:
             function = stack.pop()
             sequence = function._sequence_nr()

@@ -59,11 +59,10 @@ class CudaSource:
                 "only PyTorch's own caching allocator keeps a history; "
                 "take `backend:` out of PYTORCH_CUDA_ALLOC_CONF, and use no pluggable allocator"
             )
-        if not torch.cuda.is_initialized() and not hasattr(torch.cuda._tls, "is_initializing"):  # type: ignore[attr-defined]
-            torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()  # type: ignore[no-untyped-call]
         self._stacks = stacks
         self._devices = range(_C._cuda_getDeviceCount())
-        self._record = torch.cuda.memory._record_memory_history_impl
+        self._record: Any = torch.cuda.memory._record_memory_history_impl
         self._segments: list[dict[str, Any]] = []
         self._patches = Patches()
         self._offset = 0
@@ -96,7 +95,7 @@ class CudaSource:
         )
 
     def drain(self) -> bytes:
-        snapshot = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
+        snapshot = torch.cuda.memory._snapshot()
         self._restart(None)
         self._segments = snapshot["segments"]
         traces = [
