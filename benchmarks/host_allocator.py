@@ -9,7 +9,8 @@ noise. Memory is the growth of the peak resident size from before the model is b
 files, against the peak of live tensors as the pool counts it.
 
 The image models take batches of 16: ResNet-18 at 160 pixels, and the others at 224. GPT-2 has 4 layers
-of width 256, and batches of 4 whose length changes at each step, from 56 to 256. It all takes 6 minutes.
+of width 256, 16,384 tokens, and batches of 4 whose length changes at each step, from 56 to 256.
+It all takes about 6 minutes.
 """
 
 import argparse
@@ -44,11 +45,11 @@ def make_step(workload):
         model = models.resnet50().eval().requires_grad_(False)
         return lambda _: model(torch.randn(16, 3, 224, 224))
     if workload == "gpt2-train":
-        model = GPT2LMHeadModel(GPT2Config(n_layer=4, n_embd=256, n_head=4, n_positions=256))
+        model = GPT2LMHeadModel(GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=16384))
         optimizer = torch.optim.AdamW(model.parameters())
 
         def loss(step):
-            tokens = torch.randint(50_000, (4, LENGTHS[step % len(LENGTHS)]))
+            tokens = torch.randint(16384, (4, LENGTHS[step % len(LENGTHS)]))
             return model(tokens, labels=tokens).loss
     else:
         model, side = (
@@ -75,9 +76,8 @@ def status_bytes(name):
 
 def take_steps(allocator, workload, threads):
     """Takes a step for each line of input, until an empty one."""
-    import torch
-
     import memfit
+    import torch
     from memfit._probe import pool
 
     torch.set_num_threads(threads)

@@ -13,11 +13,10 @@ import sys
 import threading
 import traceback
 
-import torch
-from torch import nn
-
 import memfit
+import torch
 from memfit._probe import pool
+from torch import nn
 
 MIB = 1 << 20
 # Older releases catch the allocator's error, and throw a copy of its base class.

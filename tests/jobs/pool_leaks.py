@@ -7,6 +7,7 @@ import threading
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 leaks = "leak" in sys.argv
 data = torch.randn(24 * 64, 256)
@@ -30,5 +31,7 @@ for batch in torch.utils.data.DataLoader(data, 64, num_workers=2):
     losses.append(loss.detach())
     if leaks:
         history.append(output.detach())
+# PyTorch holds this graph's tensors from C++, and does not free them all as Python shuts down.
+pending = checkpoint(model, torch.randn(256, 256), use_reentrant=False) @ torch.randn(1024, 64)
 if leaks:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.ones(3 << 18)))

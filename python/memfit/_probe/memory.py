@@ -1,4 +1,4 @@
-"""Reads PyTorch's allocator, or memfit's pool in its place: its peaks, its requests, and the moment it runs out."""
+"""Reads PyTorch's allocator, or memfit's pool: its peaks, its requests, and the moment it runs out."""
 
 from __future__ import annotations
 

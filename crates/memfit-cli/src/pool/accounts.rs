@@ -42,8 +42,8 @@ pub struct Label {
 pub struct Owner {
     /// Such as "parameters", for a part of a model's state.
     pub role: Option<String>,
-    /// `None` for a tensor that no variable leads to.
-    pub holder: Option<String>,
+    /// The variable that leads to it.
+    pub holder: String,
 }
 
 /// A process's state as its script ended.
@@ -54,6 +54,8 @@ pub struct Ending {
     pub clocks: Vec<u64>,
     /// By address.
     pub owners: HashMap<u64, Owner>,
+    /// The addresses that nothing could reach.
+    pub lost: HashSet<u64>,
     pub searched_all: bool,
     #[serde(skip)]
     pub blocks: Vec<Block>,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use memfit_report::pool::{Leak, LeakKind, LiveGroup, PoolReport};
 
-use super::accounts::{Account, Block, Ending, HOST};
+use super::accounts::{Account, Block, Ending};
 
 /// Less than this is scalars and PyTorch's own constants. The probe's search for holders has the same floor.
 const LEAST_LEAK_BYTES: u64 = 64 * 1024;
@@ -29,8 +29,8 @@ pub fn report(account: &Account, pool: usize) -> Option<PoolReport> {
     let mut by_label: BTreeMap<_, Vec<Block>> = BTreeMap::new();
     for block in ending.blocks.iter().filter(|block| block.pool == pool) {
         let owner = ending.owners.get(&block.address);
-        let holder = owner.and_then(|owner| owner.holder.as_deref());
-        let role = holder.and(owner).and_then(|owner| owner.role.as_deref());
+        let holder = owner.map(|owner| owner.holder.as_str());
+        let role = owner.and_then(|owner| owner.role.as_deref());
         let made_in = ending.labels.get(block.label).map_or("unlabelled", |label| &label.text);
         by_label.entry((role.unwrap_or(made_in), holder, role.is_some())).or_default().push(*block);
     }
@@ -59,12 +59,7 @@ pub fn report(account: &Account, pool: usize) -> Option<PoolReport> {
 }
 
 fn was_never_freed(block: &Block, ending: &Ending) -> bool {
-    let out_of_reach = match ending.owners.get(&block.address) {
-        Some(owner) => owner.holder.is_none(),
-        // On a card, PyTorch keeps its libraries' workspaces for good, and no tensor owns those.
-        None => block.pool == HOST,
-    };
-    ending.searched_all && out_of_reach && ending.survivors.contains(&block.address)
+    ending.lost.contains(&block.address) && ending.survivors.contains(&block.address)
 }
 
 /// Whether blocks of one label date from steps all through the job. A cache that fills early does
@@ -88,7 +83,7 @@ fn merge(kind: LeakKind, groups: &[LiveGroup]) -> Option<Leak> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::accounts::{Gauges, Label, Owner};
+    use super::super::accounts::{Gauges, HOST, Label, Owner};
     use super::*;
 
     /// The leaks of a 100-step job that ends with a 1 MiB block from each of `ticks`.
@@ -99,6 +94,7 @@ mod tests {
             labels: vec![Label { text: "forward".to_owned(), clock: 0 }],
             clocks: vec![100],
             owners: blocks.iter().filter_map(|block| Some((block.address, owner?.clone()))).collect(),
+            lost: blocks.iter().filter(|_| owner.is_none()).map(|block| block.address).collect(),
             searched_all: true,
             survivors: blocks.iter().filter(|_| survive).map(|block| block.address).collect(),
             blocks,
@@ -109,7 +105,7 @@ mod tests {
 
     #[test]
     fn growth_spans_the_job() {
-        let list = Owner { role: None, holder: Some("kept".to_owned()) };
+        let list = Owner { role: None, holder: "kept".to_owned() };
         assert_eq!(leaks(1..=100, Some(&list), false), [LeakKind::Growth]);
         assert_eq!(leaks((1..=100).step_by(10), Some(&list), false), [LeakKind::Growth]);
         assert_eq!(leaks(91..=100, Some(&list), false), [], "a window");
@@ -120,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_lost_block_is_out_of_reach_and_outlives_python() {
-        let thread = Owner { role: None, holder: Some("a thread".to_owned()) };
+        let thread = Owner { role: None, holder: "a thread".to_owned() };
         assert_eq!(leaks(0..1, None, true), [LeakKind::NeverFreed]);
         assert_eq!(leaks(0..1, None, false), []);
         assert_eq!(leaks(0..1, Some(&thread), true), []);

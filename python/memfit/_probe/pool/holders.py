@@ -25,21 +25,42 @@ _LEAVES = frozenset((int, float, str, bytes, bool, type(None), ModuleType))
 Owners = dict[int, dict[str, Any]]
 
 
-def find(sizes: dict[int, int]) -> tuple[Owners, bool]:
-    """The role and holder of blocks by address, and whether the search came to its end."""
+def find(sizes: dict[int, int], on_host: set[int]) -> dict[str, Any]:
+    """The owners of blocks by address, the blocks that are lost, and whether the search came to its end."""
     search = _Search(sizes)
+    lost: set[int] = set()
+    searched_all = True
     no_overrides: Any = torch._C.DisableTorchFunction
     with warnings.catch_warnings(), no_overrides():
         warnings.simplefilter("ignore")
         for holder, value in _roots():
             if search.unexplained_bytes < min(_LEAST_LEAK_BYTES, search.total_bytes // 100 + 1):
-                return search.owners(), True
-            if not search.follow(holder, value):
-                return search.owners(), False
-        for value in gc.get_objects():
-            if issubclass(type(value), torch.Tensor):
-                search.note(value, holder=None)
-    return search.owners(), True
+                break
+            searched_all = search.follow(holder, value)
+            if not searched_all:
+                break
+        else:
+            lost = _lost(sizes.keys() - search.holders.keys(), on_host, search.saw_graph)
+    return {"owners": search.owners(), "lost": list(lost), "searched_all": searched_all}
+
+
+def _lost(unexplained: set[int], on_host: set[int], saw_graph: bool) -> set[int]:
+    """Leaves out what PyTorch may hold from C++, where no search can follow.
+
+    Such blocks may outlive the interpreter too, since PyTorch drops no Python object once that shuts down.
+    """
+    objects = gc.get_objects()
+    tensors = [at for at in objects if issubclass(type(at), torch.Tensor) and _address(at) in unexplained]
+    for tensor in tensors:
+        # In older releases, a Python object that only C++ keeps is not counted as a user until this call.
+        getattr(tensor, "_fix_weakref", lambda: None)()
+    shared = {_address(tensor) for tensor in tensors if tensor._use_count() > 1}
+    if saw_graph:
+        # A graph may hold any block, and any Python object with tensors in it.
+        contained = set(map(id, gc.get_referents(*objects))) if tensors else set()
+        return {_address(tensor) for tensor in tensors if id(tensor) not in contained} - shared
+    # On a card, PyTorch keeps its libraries' workspaces for good, and no tensor owns those.
+    return (set(map(_address, tensors)) | (unexplained & on_host)) - shared
 
 
 def _roots() -> Iterator[tuple[str, Any]]:
@@ -78,7 +99,8 @@ class _Search:
     def __init__(self, sizes: dict[int, int]) -> None:
         self._sizes = sizes
         self.total_bytes = self.unexplained_bytes = sum(sizes.values())
-        self._holders: dict[int, str | None] = {}
+        self.holders: dict[int, str] = {}
+        self.saw_graph = False
         self._roles: dict[int, str] = {}
         # A module's globals are roots of their own. Objects are kept, so that their ids stay theirs.
         self._seen: dict[int, Any] = {id(variables): variables for _, variables in _modules()}
@@ -87,7 +109,7 @@ class _Search:
     def owners(self) -> Owners:
         return {
             address: {"role": self._roles.get(address), "holder": holder}
-            for address, holder in self._holders.items()
+            for address, holder in self.holders.items()
         }
 
     def follow(self, holder: str, root: Any) -> bool:
@@ -122,22 +144,24 @@ class _Search:
         elif isinstance(value, torch.optim.Optimizer):
             self._give_role("optimizer state", (t for state in value.state.values() for t in state.values()))
         elif isinstance(value, (torch.Tensor, torch.UntypedStorage)):
-            self.note(value, holder)
+            self._note(value, holder)
             if isinstance(value, torch.nn.Parameter):
                 self._give_role("parameters", [value])
                 self._give_role("gradients", [value.grad])
             if isinstance(value, torch.Tensor) and value.is_leaf:
                 wave.append(value.grad)
+            elif isinstance(value, torch.Tensor):
+                self.saw_graph = True
         else:
             wave.append(value.base)
 
     def _give_role(self, role: str, values: Any) -> None:
         self._roles.update((_address(value), role) for value in values if isinstance(value, torch.Tensor))
 
-    def note(self, value: Any, holder: str | None) -> None:
+    def _note(self, value: Any, holder: str) -> None:
         address = _address(value)
-        if address in self._sizes and address not in self._holders:
-            self._holders[address] = holder
+        if address in self._sizes and address not in self.holders:
+            self.holders[address] = holder
             self.unexplained_bytes -= self._sizes[address]
 
 

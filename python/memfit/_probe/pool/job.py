@@ -73,8 +73,7 @@ def _at_exit() -> None:
 
     devices = (None, *range(MOST_DEVICES if ON_CUDA else 0))
     sizes = {address: size for device in devices for address, size, _ in pool.live_blocks(device)}
-    owners, searched_all = holders.find(sizes)
-    ending = {**labels.table(), "owners": owners, "searched_all": searched_all}
+    ending = {**labels.table(), **holders.find(sizes, {block[0] for block in pool.live_blocks()})}
     path = os.path.join(os.fsdecode(folder), "ending.json")
     with contextlib.suppress(OSError), open(path, "w", encoding="utf-8") as file:
         json.dump(ending, file)
