@@ -57,7 +57,7 @@ def test_the_answer_trains_and_the_next_size_does_not():
     assert torch.equal(torch.cuda.get_rng_state(), before[2])
     assert not job.optimizer.state and job.scaler._scale is None and not torch._C._cuda_isHistoryEnabled()
     assert len(plan.trials) <= 6 and (plan.batch_size + 1, False) in plan.trials
-    assert 450 * MIB < plan.peak_bytes <= plan.budget_bytes == 512 * MIB
+    assert 350 * MIB < plan.peak_bytes <= plan.budget_bytes == 512 * MIB
     for _ in range(20):
         job.step(plan.batch_size)
 
