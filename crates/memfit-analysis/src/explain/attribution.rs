@@ -157,10 +157,10 @@ fn timeline(lifetimes: &Lifetimes, inference: &Inference) -> Timeline {
     for moment in 0..=lifetimes.end() {
         match moment.checked_sub(1).map(|last| device.events[last as usize]) {
             Some(Event::Allocate(id)) => {
-                now.categories[categories[id as usize]] += device.allocations[id as usize].bytes
+                now.categories[categories[id as usize]] += device.allocations[id as usize].bytes;
             }
             Some(Event::Free(id)) => {
-                now.categories[categories[id as usize]] -= device.allocations[id as usize].bytes
+                now.categories[categories[id as usize]] -= device.allocations[id as usize].bytes;
             }
             Some(Event::Segment(action, extent)) => {
                 let size = device.extents[extent as usize].size;

@@ -98,10 +98,10 @@ fn changed_lines(before: &[LineShare], after: &[LineShare]) -> Vec<LineChange> {
     rows
 }
 
-fn only_in(these: &[Finding], those: &[Finding]) -> Vec<Finding> {
+fn only_in(findings: &[Finding], others: &[Finding]) -> Vec<Finding> {
     let same = |one: &Finding, other: &Finding| {
         (one.kind, &one.holder, file_name(one.file.as_ref()))
             == (other.kind, &other.holder, file_name(other.file.as_ref()))
     };
-    these.iter().filter(|finding| !those.iter().any(|other| same(finding, other))).cloned().collect()
+    findings.iter().filter(|finding| !others.iter().any(|other| same(finding, other))).cloned().collect()
 }

@@ -182,10 +182,10 @@ impl Reader {
             if is_open && life.born < setup_end && life.died > pass.last {
                 match wanted.get_mut(&allocation.bytes) {
                     Some((parameters @ 1.., _)) if life.died == NEVER => {
-                        (*parameters, categories[id]) = (*parameters - 1, Category::Parameters)
+                        (*parameters, categories[id]) = (*parameters - 1, Category::Parameters);
                     }
                     Some((_, states @ 1..)) if allocation.predates => {
-                        (*states, categories[id]) = (*states - 1, Category::Optimizer)
+                        (*states, categories[id]) = (*states - 1, Category::Optimizer);
                     }
                     _ => {}
                 }

@@ -138,7 +138,7 @@ fn peaks(lifetimes: &Lifetimes, recorded: Option<&Recorded>, timeline: &Timeline
         match *event {
             Event::Allocate(id) => allocated += counted[id as usize],
             Event::FreeRequested(id) | Event::Free(id) => {
-                allocated -= std::mem::take(&mut counted[id as usize])
+                allocated -= std::mem::take(&mut counted[id as usize]);
             }
             _ => {}
         }

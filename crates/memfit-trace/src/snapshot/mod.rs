@@ -166,10 +166,10 @@ impl<'a> Converter<'a> {
                     builder.allocate(extent, self.stack(event)?);
                 }
                 (Some(Word::FreeRequested), Some(extent)) if has_completions => {
-                    builder.free_requested(extent, 0)
+                    builder.free_requested(extent, 0);
                 }
                 (Some(Word::FreeRequested | Word::FreeCompleted | Word::Free), Some(extent)) => {
-                    builder.free(extent, 0)
+                    builder.free(extent, 0);
                 }
                 (Some(Word::SegmentAlloc), Some(extent)) => builder.segment(SegmentAction::Allocate, extent),
                 (Some(Word::SegmentFree), Some(extent)) => builder.segment(SegmentAction::Free, extent),
