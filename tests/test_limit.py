@@ -67,6 +67,7 @@ def test_nvidias_runtime_gets_the_hooks(memfit, version):
         "top_is_live_on_a_terminal",
         "a_full_card_refuses_or_queues",
         "survivors_keep_the_share",
+        "a_card_that_was_not_booked_is_limited_too",
         "a_damaged_ledger_heals",
         "process_namespaces_do_not_matter",
         "a_limit_that_cannot_attach_is_loud",

@@ -196,6 +196,14 @@ def survivors_keep_the_share():
     assert not list(CARD.glob("memfit-job-*")) + list((CARD / "ledger").iterdir())
 
 
+def a_card_that_was_not_booked_is_limited_too():
+    hidden = ["env", "CUDA_VISIBLE_DEVICES=", *limited(3072), "env", "-u", "CUDA_VISIBLE_DEVICES"]
+    job = Taker(*hidden)
+    assert fits(4096)
+    assert [job.takes(3072), job.takes(2)] == [True, False]
+    assert not fits(2048)
+
+
 def a_damaged_ledger_heals():
     job = Taker(*limited(3072))
     (entry,) = (CARD / "ledger").iterdir()
