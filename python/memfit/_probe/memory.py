@@ -153,7 +153,7 @@ def _save_requests() -> None:
     if not in_use():
         return
     device = _fullest_device()
-    traces = torch.cuda.memory._snapshot()["device_traces"]  # type: ignore[no-untyped-call]
+    traces = torch.cuda.memory._snapshot()["device_traces"]
     events = traces[device] if device < len(traces) else []
     if len(events) >= _MOST_EVENTS:
         return

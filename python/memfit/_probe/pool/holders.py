@@ -124,7 +124,7 @@ class _Search:
             if len(seen) > _MOST_OBJECTS:
                 return False
             wave = gc.get_referents(*fresh.values())
-            kinds = (
+            kinds: Any = (
                 torch.Tensor,
                 torch.UntypedStorage,
                 torch.nn.Module,

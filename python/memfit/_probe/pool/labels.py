@@ -103,13 +103,13 @@ def _hook_forward() -> None:
     @functools.wraps(call)
     def _call_impl(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return call(self, *args, **kwargs)
+            return call(self, *args, **kwargs)  # type: ignore[no-untyped-call]
         outer = getattr(_thread, "place", None)
         place = _thread.place = outer or _begin_step(self)
         outer_label = _cell.value
         _cell.value = _label("forward", _name(self), *place)
         try:
-            return call(self, *args, **kwargs)
+            return call(self, *args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
             _thread.place = outer
             _cell.value = outer_label if outer else _label("after the forward pass", _name(self), *place)
