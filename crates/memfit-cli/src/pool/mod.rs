@@ -11,7 +11,7 @@ use crate::card::{CardArguments, ChosenCard};
 use crate::failure::Failure;
 use crate::job::JobArguments;
 use crate::output::note;
-pub use real_run::{PoolArguments, PoolOutcome, PooledRun};
+pub use real_run::PoolArguments;
 
 const UNTESTED: &str = "--allocator memfit has run on the null GPU only, and is untested on a real card.";
 

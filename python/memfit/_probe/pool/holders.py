@@ -91,7 +91,7 @@ def _modules() -> list[tuple[str, dict[str, Any]]]:
 
 def _rank(value: Any) -> int:
     """Containers go before tensors, since a loop's variable also names the last item of a growing list."""
-    kinds = (torch.nn.Module, (list, dict), torch.optim.Optimizer, torch.Tensor, (type, FunctionType))
+    kinds: Any = (torch.nn.Module, (list, dict), torch.optim.Optimizer, torch.Tensor, (type, FunctionType))
     return next((rank for rank, kind in enumerate(kinds) if issubclass(type(value), kind)), 2)
 
 
@@ -104,7 +104,7 @@ class _Search:
         self._roles: dict[int, str] = {}
         # A module's globals are roots of their own. Objects are kept, so that their ids stay theirs.
         self._seen: dict[int, Any] = {id(variables): variables for _, variables in _modules()}
-        self._array_type = getattr(sys.modules.get("numpy"), "ndarray", ())
+        self._array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
 
     def owners(self) -> Owners:
         return {
