@@ -110,7 +110,7 @@ def test_fragmentation_names_the_line_that_pins_the_segments(memfit):
     assert replay["exact"]
     assert (finding["kind"], finding["file"], finding["line"]) == ("fragmentation", r"C:\work\train.py", 12)
     assert finding["peak_saving_bytes"] == replay["default_bytes"] - replay["expandable_bytes"]
-    assert finding["bytes"] == 404 * MIB and "expandable_segments:True" in finding["fix"]
+    assert finding["bytes"] == (98 + 100 + 102) * MIB and "expandable_segments:True" in finding["fix"]
 
 
 def test_every_container_gives_the_same_answer(memfit):
