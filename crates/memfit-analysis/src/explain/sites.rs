@@ -59,7 +59,10 @@ fn owner(path: &str, line: u32) -> Owner {
     let standard = installed.is_none() && (path.contains("/lib/python3") || path.contains("/Lib/"));
     let generated = ["<frozen", "<eval_with_key", "/torchinductor_"].iter().any(|mark| path.contains(mark));
     let launcher = path.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['.', '/']));
-    if native || in_torch || standard || generated || launcher || path.contains("memfit/_probe/") {
+    // A dry run loads the probe from a copy in its scratch folder.
+    let probe =
+        path.contains("memfit/_probe/") || (path.contains("/memfit-") && path.contains("/shared/probe/"));
+    if native || in_torch || standard || generated || launcher || probe {
         Owner::Machinery
     } else if installed.is_some() || path == "<string>" {
         Owner::Library
@@ -170,6 +173,7 @@ mod tests {
             "/src/pytorch/torch/optim/adam.py",
             "/tmp/torchinductor_me/ab/cabc.py",
             "/env/bin/yolo",
+            "/tmp/memfit-YSbwML/shared/probe/values/operators.py",
         ];
         let library = "/env/lib/python3.12/site-packages/timm/models/vit.py";
         assert_eq!(chosen(&machinery), None);
