@@ -218,7 +218,7 @@ impl Search {
             return if grows { high } else { low.saturating_mul(LEAP) };
         }
         // Forecasts that keep missing must not make the search slower than bisection.
-        if self.smallest_failure.is_some() && self.trials >= 8 && self.trials % 2 == 0 {
+        if self.smallest_failure.is_some() && self.trials >= 8 && self.trials.is_multiple_of(2) {
             return low.midpoint(high + step);
         }
         let stride =
