@@ -53,9 +53,14 @@ def _attach_to_torch(torch: ModuleType) -> None:
     memory.install()
     cycle.install()
     if channel.setting("null_gpu") and os.environ.get("MEMFIT_PROBE_VALUES") != "0":
-        from . import values
+        from . import values, weights
 
         values.install()
+        weights.install()
+    if channel.setting("null_gpu"):
+        from . import advice
+
+        advice.install()
     if channel.setting("explain"):
         from . import explain
 

@@ -26,17 +26,34 @@ from .libraries import is_library_path
 
 PLACEHOLDER = "{batch}"
 _ROLE_VARIABLE = "MEMFIT_PROBE_ROLE"
+_LAUNCHERS = (
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+    "torch.distributed.launch",
+    "torch.distributed.run",
+    "torchrun",
+)
 _POLL_SECONDS = 0.004
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def start() -> None:
+    if _is_launcher():
+        # The role goes to the worker that it becomes.
+        return
     # Taken out, so that only the command's own process has a role and its subprocesses have none.
     role = os.environ.pop(_ROLE_VARIABLE, None)
     if role == "scout":
         sys.meta_path.insert(0, _ImportLister())
     elif role == "parent":
         _Parent().serve()
+
+
+def _is_launcher() -> bool:
+    arguments = getattr(sys, "orig_argv", [])
+    module = arguments[arguments.index("-m") + 1] if sys.argv[:1] == ["-m"] and "-m" in arguments else None
+    return (module or os.path.basename(sys.argv[0] if sys.argv else "")) in _LAUNCHERS
 
 
 def _is_library(name: str) -> bool:

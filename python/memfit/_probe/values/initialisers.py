@@ -60,7 +60,7 @@ def _skipping(initialise: Callable[..., Any], only_for_weights: bool = False) ->
             is_weight or _INITIALISING_FUNCTION.search(sys._getframe(1).f_code.co_name)
         ):
             return initialise(*args, **kwargs)
-        return tensor if _drop_pages(tensor) else initialise(*args, **kwargs)
+        return tensor if drop_pages(tensor) else initialise(*args, **kwargs)
 
     return initialise_unless_large
 
@@ -83,7 +83,7 @@ def _madvise() -> Any:
     return function
 
 
-def _drop_pages(tensor: Tensor) -> bool:
+def drop_pages(tensor: Tensor) -> bool:
     """Zeroes a tensor without touching its pages, since what malloc left there may read as NaN."""
     storage = tensor.untyped_storage()
     if storage.is_shared() or not storage.resizable():  # Not malloc's: dropped pages would come back.
