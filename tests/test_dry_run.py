@@ -1,9 +1,7 @@
 """`memfit dry-run` behaves as the job itself would."""
 
-import os
 import signal
 import subprocess
-import sys
 
 from conftest import MEMFIT
 
@@ -59,10 +57,3 @@ def test_the_card_has_its_true_total_and_the_overhead_in_use(memfit):
     result = memfit("dry-run", *card, "--", *job, env={"CUDA_VISIBLE_DEVICES": ""})
     assert (result.returncode, result.stdout) == (0, "Tesla T4 3996 4096\n"), result.stderr
     assert "peak 2.93 GiB allocated" in result.stderr
-
-
-def test_several_ranks_are_refused(memfit):
-    torchrun = os.path.join(os.path.dirname(sys.executable), "torchrun")
-    memfit.script("import torch")
-    result = memfit(*T4, torchrun, "--nproc-per-node", "2", "job.py")
-    assert result.returncode == 2 and "launches 2 ranks" in result.stderr

@@ -88,6 +88,22 @@ def test_when_nothing_fits_it_gives_the_shortfall(memfit):
     assert (answer["peak_allocated_bytes"], answer["shortfall_bytes"]) == (2000 * MIB, 976 * MIB)
 
 
+def test_the_report_on_a_job_that_does_not_fit_says_where_the_memory_goes(memfit):
+    result = memfit("fit", *CARD, "--", *memfit.script(TEN_MIB_EACH), "200")
+    assert result.returncode == 1 and "about 976.0 MiB short" in result.stdout and "job.py:4" in result.stdout
+
+
+def test_a_job_that_fits_gets_its_smallest_limit_and_a_count_of_copies(memfit):
+    job = memfit.script("""
+        import torch
+        for mib in (300, 400):
+            torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+    """)
+    answer = memfit.json("fit", "--gpu", "t4", "--memory", "4GiB", "--overhead", "100MiB", "--", *job)
+    assert answer["peak_reserved_bytes"] == 700 * MIB
+    assert (answer["smallest_limit_bytes"], answer["copies"]) == (500 * MIB, 8)
+
+
 def test_a_job_in_the_margin_is_tight(memfit):
     card = ["--gpu", "t4", "--memory", "1GiB", "--overhead", "0"]
     answer = memfit.json("fit", *card, "--", *memfit.script(TEN_MIB_EACH), "100", code=1)

@@ -70,6 +70,18 @@ def test_a_cpu_only_torch_is_named(memfit, tmp_path, command):
     assert "2.9.0+cpu is a CPU-only build" in line
 
 
+def test_bash_completes_flags_and_cards(memfit):
+    ask = 'COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))\n'
+    ask += '_memfit memfit "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}"'
+    script = memfit("completions", "bash").stdout + ask
+
+    def complete(*words):
+        return subprocess.check_output(["bash", "-c", script, "bash", "memfit", *words], text=True).split()
+
+    assert complete("fit", "--adv") == ["--advise"]
+    assert complete("fit", "--gpu", "a100") == ["a100-40gb", "a100-80gb"]
+
+
 def test_importing_memfit_does_not_import_torch():
     subprocess.run(
         [sys.executable, "-c", "import memfit, sys; assert 'torch' not in sys.modules"], check=True

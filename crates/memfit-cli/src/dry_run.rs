@@ -20,9 +20,9 @@ pub struct Arguments {
     #[command(flatten)]
     allocator: AllocatorArgument,
     #[command(flatten)]
-    card: CardArguments,
+    pub card: CardArguments,
     #[command(flatten)]
-    job: JobArguments,
+    pub job: JobArguments,
 }
 
 pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {

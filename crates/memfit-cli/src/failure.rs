@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use memfit_launch::Error;
+use memfit_launch::{Error, Ranks};
 use memfit_report::ErrorReport;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,11 +38,17 @@ impl From<Exit> for ExitCode {
 pub struct Failure {
     pub exit: Exit,
     pub error: ErrorReport,
+    /// Set when the command can answer after all, if it is run again with these in mind.
+    pub ranks: Option<Ranks>,
 }
 
 impl Failure {
     pub fn new(exit: Exit, code: &str, message: impl Into<String>) -> Self {
-        Self { exit, error: ErrorReport { code: code.to_owned(), message: message.into(), output: None } }
+        Self {
+            exit,
+            error: ErrorReport { code: code.to_owned(), message: message.into(), output: None },
+            ranks: None,
+        }
     }
 
     pub fn bad_input(code: &str, message: impl Into<String>) -> Self {
@@ -51,7 +57,14 @@ impl Failure {
 
     /// `circumstance` goes after "the job failed", and `advice` at the end.
     pub fn of_job(failure: memfit_launch::Failure, circumstance: &str, advice: &str) -> Self {
-        let advice = failure.hint.as_deref().unwrap_or(advice);
+        let wants_more_cards = ["invalid device ordinal", "But your machine only has"];
+        let advice = match &failure.hint {
+            Some(hint) => hint,
+            None if wants_more_cards.iter().any(|words| failure.output.contains(words)) => {
+                "it asks for more cards than the null GPU has, which --gpu-count sets"
+            }
+            None => advice,
+        };
         let separator = if advice.is_empty() { "" } else { "; " };
         let message = format!(
             "the job failed{circumstance} with {}, and not for lack of memory{separator}{advice}",
@@ -94,6 +107,9 @@ impl From<Error> for Failure {
         let (exit, code) = match &error {
             Error::Refused { code, .. } => (Exit::BadInput, code.as_str()),
             Error::NoTorch => (Exit::BadInput, "no-pytorch"),
+            Error::Ranks(ranks) => {
+                return Self { ranks: Some(*ranks), ..Self::new(Exit::NoAnswer, "ranks", error.to_string()) };
+            }
             Error::NoCuda => (Exit::BadInput, "no-cuda"),
             Error::Sandbox(CommandNotFound(_) | CannotExecute { .. }) => {
                 (Exit::BadInput, "command-not-found")

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use memfit_launch::{CardSpec, JobCommand, Policy, Session, Steps};
+use memfit_launch::{CardSpec, JobCommand, Policy, Ranks, Session, Steps};
 
 use crate::failure::Failure;
 use crate::output;
@@ -20,6 +20,12 @@ pub struct JobArguments {
     /// Run even where the kernel cannot protect your files from the job's junk results
     #[arg(long)]
     unprotected: bool,
+    /// The rank of a distributed job to run [default: the first, and for fit the last too]
+    #[arg(long, value_name = "N")]
+    rank: Option<u32>,
+    /// Known once the job has shown them.
+    #[arg(skip)]
+    pub ranks: Option<Ranks>,
     /// The job, as you would start it
     #[arg(value_name = "COMMAND", trailing_var_arg = true)]
     pub command: Vec<OsString>,
@@ -32,11 +38,28 @@ impl JobArguments {
         })
     }
 
+    /// None until the job has shown that it is distributed.
+    pub fn ranks_to_try(&self) -> Result<Vec<u32>, Failure> {
+        match (self.ranks.map(|ranks| ranks.world_size - 1), self.rank) {
+            (None, _) => Ok(Vec::new()),
+            (Some(last), None) => Ok(vec![0, last]),
+            (Some(last), Some(rank)) if rank <= last => Ok(vec![rank]),
+            (Some(last), Some(rank)) => Err(Failure::bad_input(
+                "usage",
+                format!("the job has no rank {rank}; give --rank from 0 to {last}"),
+            )),
+        }
+    }
+
     pub fn session(&self, card: &CardSpec) -> Result<Session, Failure> {
         let policy = Policy { allow_network: self.allow_network, unprotected: self.unprotected };
-        let session = Session::new(self.command()?, card, policy, self.timeout)?;
-        for warning in session.warnings() {
-            output::note(&format!("warning: {}", warning.message));
+        let mut session = Session::new(self.command()?, card, policy, self.timeout)?;
+        if let Some(rank) = self.ranks_to_try()?.first() {
+            session.stand_for(*rank);
+        } else {
+            for warning in session.warnings() {
+                output::note(&format!("warning: {}", warning.message));
+            }
         }
         Ok(session)
     }

@@ -13,7 +13,8 @@ mod top;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::builder::PossibleValuesParser;
+use clap::{CommandFactory, Parser, Subcommand};
 use memfit_device::Card;
 use memfit_report::gpus::GpusReport;
 
@@ -43,16 +44,44 @@ enum Command {
     Top(top::Arguments),
     /// List the cards that memfit knows
     Gpus(Format),
+    /// Print completions for a shell
+    #[command(after_help = "Example:\n  source <(memfit completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
-    fn run(self) -> Result<Exit, Failure> {
+    /// A distributed job shows its ranks as it starts. The command then begins again with them in mind.
+    fn run_with_ranks(mut self) -> Result<Exit, Failure> {
+        let result = self.run();
+        let Some(ranks) = result.as_ref().err().and_then(|failure| failure.ranks) else { return result };
+        let (card, job) = match &mut self {
+            Self::Fit(arguments) => (&mut arguments.card, &mut arguments.job),
+            Self::DryRun(arguments) => (&mut arguments.card, &mut arguments.job),
+            Self::Explain(arguments) => (&mut arguments.card, &mut arguments.job),
+            _ => return result,
+        };
+        (card.ranks, job.ranks) = (Some(ranks), Some(ranks));
+        self.run()
+    }
+
+    fn run(&self) -> Result<Exit, Failure> {
         match self {
-            Self::Fit(arguments) => fit::run(&arguments),
-            Self::DryRun(arguments) => dry_run::run(&arguments).map_err(Failure::beside_jobs_code),
-            Self::Explain(arguments) => explain::run(&arguments),
-            Self::Run(arguments) => run::run(&arguments).map_err(Failure::beside_jobs_code),
-            Self::Top(arguments) => top::run(&arguments),
+            Self::Fit(arguments) => fit::run(arguments),
+            Self::DryRun(arguments) => dry_run::run(arguments).map_err(Failure::beside_jobs_code),
+            Self::Explain(arguments) => explain::run(arguments),
+            Self::Run(arguments) => run::run(arguments).map_err(Failure::beside_jobs_code),
+            Self::Top(arguments) => top::run(arguments),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(
+                    *shell,
+                    &mut with_card_names(Arguments::command()),
+                    "memfit",
+                    &mut script,
+                );
+                output::print(&String::from_utf8_lossy(&script));
+                Ok(Exit::Done)
+            }
             Self::Gpus(format) => {
                 format.answer(&GpusReport::new(Card::all()), &[]);
                 Ok(Exit::Done)
@@ -61,10 +90,20 @@ impl Command {
     }
 }
 
+/// For completions only: the real parser takes any spelling of a card.
+fn with_card_names(command: clap::Command) -> clap::Command {
+    let names = || PossibleValuesParser::new(Card::all().map(|card| card.name));
+    ["fit", "explain", "dry-run"].into_iter().fold(command, |command, name| {
+        command.mut_subcommand(name, |subcommand| {
+            subcommand.mut_args(|flag| if flag.get_id() == "gpu" { flag.value_parser(names()) } else { flag })
+        })
+    })
+}
+
 fn main() -> ExitCode {
     memfit_launch::run_stage_if_requested();
     let result = match Arguments::try_parse() {
-        Ok(arguments) => arguments.command.run(),
+        Ok(arguments) => arguments.command.run_with_ranks(),
         Err(error) => Err(Failure::from_usage(&error)),
     };
     let exit = result.unwrap_or_else(|failure| {

@@ -45,13 +45,17 @@ impl Format {
     }
 }
 
+pub fn print(text: &str) {
+    let _ = write!(stdout(), "{text}");
+}
+
 pub fn note(message: &str) {
     let _ = writeln!(stderr(), "memfit: {}", text::printable(message));
 }
 
 /// A line that shows on a terminal only, and is cleared when dropped.
 pub fn spinner() -> ProgressBar {
-    let style = ProgressStyle::with_template("{spinner} {wide_msg} {elapsed}");
+    let style = ProgressStyle::with_template("{spinner} {prefix}{wide_msg} {elapsed}");
     let spinner = ProgressBar::new_spinner()
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()))
         .with_finish(ProgressFinish::AndClear);

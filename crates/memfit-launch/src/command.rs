@@ -21,6 +21,11 @@ impl JobCommand {
         self.0.iter().map(|word| word.to_string_lossy().matches(PLACEHOLDER).count()).sum()
     }
 
+    pub(crate) fn under(&self, mut wrapper: Vec<OsString>) -> Self {
+        wrapper.extend_from_slice(&self.0);
+        Self(wrapper)
+    }
+
     /// With `None` the words stay as they were typed.
     pub(crate) fn words(&self, batch: Option<u64>) -> Vec<OsString> {
         let Some(batch) = batch else { return self.0.clone() };

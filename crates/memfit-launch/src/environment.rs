@@ -42,6 +42,16 @@ impl Environment {
         }
     }
 
+    /// Trials then compile a kernel once between them, and choices tuned on the null GPU's invented
+    /// timings stay out of the user's caches, with or without protection.
+    pub(crate) fn keep_compiled_kernels_in(&mut self, folder: &Path) {
+        self.set("TORCHINDUCTOR_CACHE_DIR", folder.join("inductor"));
+        self.set("TRITON_CACHE_DIR", folder.join("triton"));
+        for remote in ["FX_GRAPH", "AUTOTUNE", "BUNDLED_AUTOTUNE", "AUTOGRAD"] {
+            self.set(&format!("TORCHINDUCTOR_{remote}_REMOTE_CACHE"), "0");
+        }
+    }
+
     pub(crate) fn prepend(&mut self, name: &str, entry: &Path) {
         let mut list = entry.as_os_str().to_owned();
         // An empty entry would stand for the working directory.

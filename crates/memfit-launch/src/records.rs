@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use memfit_trace::{Caveat, Coverage, Peaks};
 use serde::Deserialize;
 
+use crate::ranks::{Rank, Ranks};
 use crate::run::{OutOfMemory, TrainingData};
 use crate::settings::{Horizon, Settings};
 
@@ -34,6 +35,8 @@ pub enum Record {
     Cut {
         loader: String,
     },
+    Ranks(Ranks),
+    Rank(Rank),
     SeenEnough,
     OutOfMemory(OutOfMemory),
     Refusal {
@@ -55,7 +58,7 @@ pub enum Record {
 impl Record {
     /// The process that sent this now waits for the launcher to end the job.
     pub fn stops_run(&self) -> bool {
-        matches!(self, Self::SeenEnough | Self::OutOfMemory(_) | Self::Refusal { .. })
+        matches!(self, Self::SeenEnough | Self::Ranks(_) | Self::OutOfMemory(_) | Self::Refusal { .. })
     }
 }
 

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::records::{Record, RunFolder, Summary};
 use crate::session::Session;
 use crate::settings::{Cuts, Horizon};
-use crate::{Error, output, requests};
+use crate::{Error, Rank, output, requests};
 
 /// How frameworks word a full card, in lower case.
 const OUT_OF_MEMORY_WORDS: &[&str] = &[
@@ -67,6 +67,7 @@ pub struct Run {
     pub caveats: Vec<Caveat>,
     pub workload: Option<Workload>,
     pub training_data: Option<TrainingData>,
+    pub rank: Option<Rank>,
     pub(crate) horizon: Option<Horizon>,
     /// The cuts that would leave alone one kind of loader that this run cut short.
     pub(crate) gentler_cuts: Option<Cuts>,
@@ -93,6 +94,7 @@ impl Run {
             caveats: Vec::new(),
             workload: None,
             training_data: None,
+            rank: None,
             horizon: None,
             gentler_cuts: None,
         };
@@ -102,6 +104,8 @@ impl Run {
                 Record::Refusal { code, message } => {
                     return Err(Error::Refused { code: code.clone(), message: message.clone() });
                 }
+                Record::Ranks(ranks) => return Err(Error::Ranks(*ranks)),
+                Record::Rank(rank) => run.rank = Some(*rank),
                 Record::Caveat(caveat) => run.add_caveat(caveat.clone()),
                 Record::Summary(summary) => summaries.push(summary),
                 Record::Requests { file, oldest_segment_first } => {
@@ -128,7 +132,10 @@ impl Run {
             ));
         }
         run.add_summaries(&summaries, on_card, status.is_some());
-        for guess in &on_card.guesses {
+        run.caveats.extend(run.rank.and_then(|rank| rank.caveat_on_other_cards(&on_card.peak_bytes)));
+        // A job of several ranks has an allowance for NCCL.
+        let has_ranks = run.rank.is_some();
+        for guess in on_card.guesses.iter().filter(|guess| !(has_ranks && guess.code == "nccl-buffers")) {
             run.add_caveat(Caveat::new(&guess.code, &guess.message));
         }
 
@@ -155,6 +162,10 @@ impl Run {
         }
         run.coverage.completed &= matches!(run.ending, Ending::Fitted);
         Ok(run)
+    }
+
+    pub fn used_another_ranks_card(&self) -> bool {
+        self.caveats.iter().any(|caveat| caveat.code == crate::WRONG_DEVICE)
     }
 
     fn add_caveat(&mut self, caveat: Caveat) {

@@ -11,6 +11,7 @@ use memfit_trace::Caveat;
 
 use crate::environment::Environment;
 use crate::installation::Installation;
+use crate::ranks::RANK_VARIABLE;
 use crate::records::RunFolder;
 use crate::settings::Settings;
 use crate::signals::Signals;
@@ -30,6 +31,7 @@ pub struct Session {
     variables: Vec<(String, String)>,
     /// Runs are real, on the host pool, and the null card only holds their limit.
     pub(crate) on_host: bool,
+    pub(crate) rank: Option<u32>,
     started: Instant,
     timeout: Option<Duration>,
     runs: u32,
@@ -68,6 +70,7 @@ impl Session {
             signals,
             variables,
             on_host: false,
+            rank: None,
             started: Instant::now(),
             timeout,
             runs: 0,
@@ -77,6 +80,12 @@ impl Session {
 
     pub fn set_variable(&mut self, name: &str, value: &str) {
         self.variables.push((name.to_owned(), value.to_owned()));
+    }
+
+    /// Has later runs of a distributed job stand for this rank.
+    pub fn stand_for(&mut self, rank: u32) {
+        self.set_variable(RANK_VARIABLE, &rank.to_string());
+        self.rank = Some(rank);
     }
 
     /// Makes every run a real one on the CPU, whose tensors may fill what its card has free.
@@ -137,6 +146,7 @@ impl Session {
         if null_gpu && !self.on_host {
             let shared = self.scratch.shared();
             environment.add_null_gpu(&shared.join("lib"), &shared.join("card"));
+            environment.keep_compiled_kernels_in(&shared.join("compiled"));
         }
         for (name, value) in &self.variables {
             environment.set(name, value);

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Change;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Steps {
     /// A few steps, and more if that is what it takes to reach an evaluation.
@@ -61,6 +63,7 @@ pub struct Settings {
     pub trial: Option<TrialSettings>,
     /// Has the probe record everything that `explain` needs into the run's folder.
     pub explain: bool,
+    pub change: Option<Change>,
     pub bytecode_folder: PathBuf,
     /// For a warm parent: the records of the cold trial whose imports it follows.
     pub scout_records: Option<PathBuf>,

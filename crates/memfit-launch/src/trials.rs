@@ -1,5 +1,6 @@
 //! Short runs of one job, each in a fresh process with a fresh allocator and untouched files.
 
+use std::ffi::OsString;
 use std::process::ExitStatus;
 
 use memfit_null_card::{CardSpec, Observations};
@@ -9,7 +10,7 @@ use crate::records::RunFolder;
 use crate::session::{POLL, Session};
 use crate::settings::{Settings, Steps, TrialSettings};
 use crate::warm::{ROLE_VARIABLE, WarmParent};
-use crate::{Ending, Error, Run};
+use crate::{Change, Ending, Error, Run};
 
 /// A forked trial counts as the same as a cold one if their peaks are within one part in this many.
 const AGREEMENT: u64 = 1000;
@@ -22,6 +23,7 @@ enum Forking {
         parent: WarmParent,
         batch: u64,
         card: CardSpec,
+        change: Option<Change>,
         peak_bytes: u64,
     },
     Ready(WarmParent),
@@ -33,6 +35,9 @@ pub struct Trials {
     forking: Forking,
     settings: TrialSettings,
     explain: bool,
+    change: Option<Change>,
+    /// The rank that the warm parent was started as.
+    parents_rank: Option<u32>,
     forked_runs: u32,
     cuts_were_lifted: bool,
     session: Session,
@@ -48,16 +53,50 @@ impl Trials {
             forking: if can_fork { Forking::Wanted } else { Forking::Off },
             settings: TrialSettings::new(steps),
             explain: false,
+            change: None,
+            parents_rank: session.rank,
             forked_runs: 0,
             cuts_were_lifted: false,
             session,
         }
     }
 
-    /// Has later runs record what `explain` needs. They start cold, since the recorder hooks imports.
-    pub fn record_for_explain(&mut self) {
-        self.explain = true;
-        self.forking = Forking::Off;
+    /// Has the probe make this change to the job in later runs.
+    pub fn set_change(&mut self, change: Option<Change>) {
+        self.change = change;
+    }
+
+    /// Has later runs of a distributed job stand for this rank.
+    pub fn stand_for(&mut self, rank: u32) {
+        self.session.stand_for(rank);
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        self.session.rank
+    }
+
+    /// One run that records what `explain` needs. It starts cold, since the recorder hooks imports.
+    pub fn run_recorded(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
+        let was_recording = std::mem::replace(&mut self.explain, true);
+        let run = self.without_forking(|trials| trials.run(batch, card));
+        self.explain = was_recording;
+        run
+    }
+
+    /// One run of the command as the arguments of another, such as `memfit run`.
+    pub fn run_under(&mut self, wrapper: Vec<OsString>, card: &CardSpec) -> Result<Run, Error> {
+        let command = self.session.command.under(wrapper);
+        let own = std::mem::replace(&mut self.session.command, command);
+        let run = self.without_forking(|trials| trials.run_once(None, card));
+        self.session.command = own;
+        run
+    }
+
+    fn without_forking<T>(&mut self, action: impl FnOnce(&mut Self) -> T) -> T {
+        let forking = std::mem::replace(&mut self.forking, Forking::Off);
+        let result = action(self);
+        self.forking = forking;
+        result
     }
 
     /// How many runs so far were forked from a warm parent.
@@ -102,6 +141,10 @@ impl Trials {
     }
 
     fn run_once(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
+        // Libraries read their rank as they are imported, so a warm parent serves only its own.
+        if self.session.rank != self.parents_rank {
+            return self.without_forking(|trials| trials.run_cold(batch, card));
+        }
         self.check_parent()?;
         if let Some(batch) = batch
             && let Some(run) = self.run_forked(batch, card)?
@@ -115,10 +158,13 @@ impl Trials {
     /// patches one before it imports the next could behave differently there.
     fn check_parent(&mut self) -> Result<(), Error> {
         match std::mem::replace(&mut self.forking, Forking::Off) {
-            Forking::Unchecked { mut parent, batch, card, peak_bytes } => {
+            Forking::Unchecked { mut parent, batch, card, change, peak_bytes } => {
                 if parent.become_ready(&mut self.session)? {
                     self.forking = Forking::Ready(parent);
-                    let agrees = self.run_forked(batch, &card)?.is_some_and(|run| {
+                    let change = std::mem::replace(&mut self.change, change);
+                    let repeated = self.run_forked(batch, &card);
+                    self.change = change;
+                    let agrees = repeated?.is_some_and(|run| {
                         matches!(run.ending, Ending::Fitted)
                             && run.peaks.peak_requested_bytes.abs_diff(peak_bytes) <= peak_bytes / AGREEMENT
                     });
@@ -160,7 +206,13 @@ impl Trials {
         let run = Run::gather(&self.session, &folder, status, &self.session.card.observe()?)?;
         if let (Some(parent), Some(batch), Ending::Fitted) = (parent, batch, &run.ending) {
             let peak_bytes = run.peaks.peak_requested_bytes;
-            self.forking = Forking::Unchecked { parent, batch, card: card.clone(), peak_bytes };
+            self.forking = Forking::Unchecked {
+                parent,
+                batch,
+                card: card.clone(),
+                change: self.change.clone(),
+                peak_bytes,
+            };
         }
         Ok(run)
     }
@@ -186,7 +238,13 @@ impl Trials {
     }
 
     fn probe_settings(&self, null_gpu: bool) -> Settings {
-        Settings { null_gpu, trial: Some(self.settings), explain: self.explain, ..Settings::default() }
+        Settings {
+            null_gpu,
+            trial: Some(self.settings),
+            explain: self.explain,
+            change: self.change.clone(),
+            ..Settings::default()
+        }
     }
 
     fn new_folder(&mut self, null_gpu: bool) -> Result<RunFolder, Error> {

@@ -65,7 +65,7 @@ impl Life {
         self.tags |= 1 << tag as u16;
         match tag {
             Tag::Read | Tag::Written | Tag::Joined | Tag::Joint | Tag::Uploaded => {
-                self.touch(tag, tick, course)
+                self.touch(tag, tick, course);
             }
             Tag::Parameter => self.role = Some(tag),
             Tag::Buffer | Tag::Gradient | Tag::State => self.role = self.role.or(Some(tag)),

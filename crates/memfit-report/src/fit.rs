@@ -1,11 +1,13 @@
 //! The answer of `memfit fit`.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
-use memfit_device::{Budget, Size};
+use memfit_device::{Budget, MIB, Size};
 use memfit_trace::{Coverage, Peaks};
 use serde::Serialize;
 
+use crate::advice::{self, Advice};
 use crate::text;
 
 /// Stands in a card's place with `--device cpu`.
@@ -32,6 +34,9 @@ pub enum Limit {
 #[derive(Clone, Debug, Serialize)]
 pub struct TrialRow {
     pub batch_size: Option<u64>,
+    /// Of a distributed job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
     pub fits: bool,
     /// The phase that ran out of memory, if known.
     pub failed_in: Option<String>,
@@ -67,6 +72,16 @@ pub struct FitReport {
     pub trials: Vec<TrialRow>,
     /// Runs that were forked from a warm parent.
     pub forked_runs: u32,
+    pub world_size: u32,
+    /// For a job that fits as it stands: the least `memfit run --limit` that it ran in, and how many the card holds.
+    pub smallest_limit_bytes: Option<u64>,
+    pub copies: Option<u64>,
+    /// Where the memory goes, as text, when nothing fits.
+    #[serde(skip)]
+    pub explanation: Option<String>,
+    /// Best first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advice: Option<Vec<Advice>>,
     pub confirmation: Option<Confirmation>,
 }
 
@@ -107,7 +122,9 @@ impl FitReport {
         let sizes = |fits: bool| {
             let sizes =
                 self.trials.iter().filter(|trial| trial.fits == fits).filter_map(|trial| trial.batch_size);
-            sizes.map(|size| size.to_string()).collect::<Vec<_>>().join(", ")
+            let mut sizes: Vec<_> = sizes.map(|size| size.to_string()).collect();
+            sizes.dedup();
+            sizes.join(", ")
         };
         let groups = [(sizes(true), "fitted"), (sizes(false), "did not fit")];
         let groups = groups.iter().filter(|(sizes, _)| !sizes.is_empty());
@@ -137,11 +154,26 @@ impl fmt::Display for FitReport {
             ("Covered", text::coverage(self.coverage)),
             ("Trials", self.trials_line()),
         ];
+        if self.world_size > 1 {
+            let ranks: BTreeSet<u32> = self.trials.iter().filter_map(|trial| trial.rank).collect();
+            let ranks: Vec<String> = ranks.iter().map(u32::to_string).collect();
+            rows.push((
+                "Ranks",
+                format!("{} of {}; the batch is each rank's", ranks.join(" and "), self.world_size),
+            ));
+        }
+        if let (Some(limit), Some(copies)) = (self.smallest_limit_bytes, self.copies) {
+            let copies = if copies == 1 { "1 copy".to_owned() } else { format!("{copies} copies") };
+            rows.push((
+                "Sharing",
+                format!("{copies} on this card, with `memfit run --limit {}MiB`", limit / MIB),
+            ));
+        }
         rows.retain(|(_, value)| !value.is_empty());
         let mut headline = self.headline();
         match &self.confirmation {
             Some(real) if real.fits => {
-                rows.push(("Confirmed", format!("on this card: {}", peaks_line(real.peaks))))
+                rows.push(("Confirmed", format!("on this card: {}", peaks_line(real.peaks))));
             }
             Some(_) => {
                 headline = format!(
@@ -151,6 +183,10 @@ impl fmt::Display for FitReport {
             }
             None => {}
         }
-        write!(out, "{}\n\n{}", text::printable(&headline), text::labelled(&rows))
+        write!(out, "{}\n\n{}", text::printable(&headline), text::labelled(&rows))?;
+        if let Some(explanation) = &self.explanation {
+            write!(out, "\n{explanation}")?;
+        }
+        self.advice.as_ref().map_or(Ok(()), |rows| advice::write(out, rows, self))
     }
 }

@@ -28,3 +28,11 @@ pub struct ErrorReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<String>,
 }
+
+impl ErrorReport {
+    /// The job's own error if it printed one, and otherwise the message.
+    pub fn last_words(&self) -> &str {
+        let mut lines = self.output.as_deref().unwrap_or("").lines();
+        lines.rfind(|line| line.contains("Error: ")).unwrap_or(&self.message)
+    }
+}

@@ -1,5 +1,7 @@
 //! Answers as plain structs, and their rendering as text and JSON.
 
+pub mod advice;
+pub mod cards;
 pub mod explain;
 pub mod fit;
 pub mod gpus;

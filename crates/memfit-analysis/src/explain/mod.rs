@@ -8,6 +8,7 @@ mod inference;
 mod lifetimes;
 mod replay;
 mod sites;
+mod wrong_device;
 
 use std::cmp::Reverse;
 use std::panic::resume_unwind;
@@ -22,6 +23,7 @@ use findings::Setting;
 use lifetimes::Lifetimes;
 use replay::Recorded;
 use sites::Sites;
+pub use wrong_device::evidence_of_wrong_device;
 
 const MOST_FAILED_REQUESTS: usize = 8;
 /// No card comes near it, and the pool keeps a record of every page.

@@ -10,20 +10,22 @@ const WINDOW: usize = 32;
 /// After a wider difference, such as an epoch of another length, how far ahead to look.
 const FARTHEST_JUMP: usize = 200_000;
 /// Bounds the time spent on runs that have little in common.
-const MOST_JUMPS: usize = 32;
+const MOST_FAILED_JUMPS: usize = 32;
 
 /// For each size in `larger`, its partner in `smaller`. `ratio` is that of their batch sizes.
 pub fn partners(smaller: &[u64], larger: &[u64], ratio: f64) -> Vec<Option<u64>> {
     let runs = Runs { smaller, larger, ratio };
     let mut partners = vec![None; larger.len()];
-    let (mut at_smaller, mut at_larger, mut jumps) = (0, 0, 0);
+    let (mut at_smaller, mut at_larger, mut failed_jumps) = (0, 0, 0);
     while at_larger < larger.len() {
         if runs.likeness(at_smaller, at_larger) < EXACT {
             let (score, near) = runs.best_nearby(at_smaller, at_larger);
             let mut best = near;
-            if score < WINDOW as u32 && jumps < MOST_JUMPS && larger.len() - at_larger > WINDOW {
-                jumps += 1;
-                best = runs.far_match(at_smaller, at_larger).unwrap_or(near);
+            if score < WINDOW as u32 && failed_jumps < MOST_FAILED_JUMPS && larger.len() - at_larger > WINDOW
+            {
+                let far = runs.far_match(at_smaller, at_larger);
+                failed_jumps += usize::from(far.is_none());
+                best = far.unwrap_or(near);
             }
             (at_smaller, at_larger) = best;
         }
@@ -111,7 +113,7 @@ mod tests {
 
     #[test]
     fn further_steps_are_paired_with_earlier_ones() {
-        let paired = partners(&step(2), &step(4).repeat(3), 2.0);
-        assert_eq!(paired, step(2).repeat(3).into_iter().map(Some).collect::<Vec<_>>());
+        let paired = partners(&step(2), &step(4).repeat(50), 2.0);
+        assert_eq!(paired, step(2).repeat(50).into_iter().map(Some).collect::<Vec<_>>());
     }
 }

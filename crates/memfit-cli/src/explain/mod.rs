@@ -53,11 +53,11 @@ pub struct Arguments {
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    card: CardArguments,
+    pub card: CardArguments,
     #[command(flatten)]
     device: DeviceArguments,
     #[command(flatten)]
-    job: JobArguments,
+    pub job: JobArguments,
 }
 
 /// What an input turned out to be.
@@ -119,10 +119,10 @@ impl Arguments {
     fn mark_card(&self, trace: &mut Trace) -> Result<(), Failure> {
         let chosen = match self.card.choose() {
             Ok(chosen) if chosen.free_bytes.is_none() => chosen,
-            Err(failure) if self.card.gpu.is_some() => return Err(failure),
+            Err(failure) if !self.card.gpu.is_empty() => return Err(failure),
             _ => return Ok(()),
         };
-        let card = recording::card_of(&chosen, self.card.gpu.is_some());
+        let card = recording::card_of(&chosen, !self.card.gpu.is_empty());
         trace.about.card = Some(card);
         trace.about.caveats.retain(|caveat| caveat.code != "overhead-estimated");
         trace

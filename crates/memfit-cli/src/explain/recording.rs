@@ -1,8 +1,8 @@
 //! Runs a job under the recorder, and makes a trace of what it left.
 
-use memfit_analysis::explain::explain;
-use memfit_launch::{CardSpec, Ending, PLACEHOLDER, Run, Steps, Trials};
-use memfit_trace::{Card, Caveat, Trace};
+use memfit_analysis::explain::{evidence_of_wrong_device, explain};
+use memfit_launch::{CardSpec, Ending, PLACEHOLDER, Rank, Run, Steps, Trials, WRONG_DEVICE};
+use memfit_trace::{Card, Caveat, Device, Trace};
 
 use super::{Arguments, Subject, framework_pools, usage};
 use crate::card::ChosenCard;
@@ -24,13 +24,20 @@ pub(super) fn record(arguments: &Arguments) -> Result<Subject, Failure> {
     let warnings = session.warnings();
     let steps = arguments.steps.unwrap_or_default();
     let mut trials = Trials::new(session, steps);
-    trials.record_for_explain();
 
     let progress = output::spinner();
     progress.set_message("recording the job");
-    let run = trials.run(None, &spec)?;
+    let mut run = trials.run_recorded(None, &spec)?;
     if let Ending::Failed(failure) = run.ending {
         return Err(Failure::of_job(failure, "", ""));
+    }
+    if let [_, last] = arguments.job.ranks_to_try()?[..] {
+        // The first card is the one that gets what is meant for the others, so only a later rank shows that.
+        trials.stand_for(last);
+        let last_run = trials.run_recorded(None, &spec)?;
+        if matches!(last_run.ending, Ending::Fitted) && last_run.used_another_ranks_card() {
+            run = last_run;
+        }
     }
     let card = card_of(&chosen, true);
     let command = arguments.job.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
@@ -46,7 +53,7 @@ pub(super) fn record(arguments: &Arguments) -> Result<Subject, Failure> {
     Ok(Subject::Trace(Box::new(trace)))
 }
 
-/// The top of the report, for a run made after [`Trials::record_for_explain`].
+/// The top of the report, for a run made by [`Trials::run_recorded`].
 pub fn summary_of(run: &Run, card: &ChosenCard) -> Result<String, Failure> {
     Ok(memfit_report::explain::top(&explain(&trace_of(run, card_of(card, true))?)))
 }
@@ -70,10 +77,14 @@ fn trace_of(run: &Run, card: Card) -> Result<Trace, Failure> {
         _ => no_answer(error.to_string()),
     })?;
     trace.check().map_err(|error| no_answer(format!("the job's recording {error}")))?;
+    if let Some(Rank { rank, device }) = run.rank {
+        trace.evidence.extend(evidence_of_wrong_device(&trace, rank, Device::Cuda(device)));
+        trace.about.notes.push(format!("This is rank {rank}; --rank runs another."));
+    }
     let about = &mut trace.about;
     about.card = Some(card);
     about.coverage = Some(run.coverage);
-    for caveat in &run.caveats {
+    for caveat in run.caveats.iter().filter(|caveat| caveat.code != WRONG_DEVICE) {
         if about.caveats.iter().all(|known| known.code != caveat.code) {
             about.caveats.push(caveat.clone());
         }

@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use indicatif::ProgressBar;
-use memfit_analysis::search::{Allocator, Candidates, Outcome, Sample, Search, Step};
+use memfit_analysis::search::{Candidates, Outcome, Sample, Search, Step};
 use memfit_device::{Budget, MIB, Size};
 use memfit_launch::{CardSpec, Ending, PLACEHOLDER, Run, Trials};
 use memfit_report::fit::{Confirmation, FitReport, Limit, TrialRow, Verdict};
 use memfit_trace::Caveat;
 
+use super::question::Question;
 use crate::card::ChosenCard;
 use crate::failure::Failure;
 use crate::output;
@@ -24,22 +25,79 @@ pub struct Answer {
     pub run: Run,
 }
 
+impl Answer {
+    /// The size that the peaks are of: the answer, or if nothing fits the smallest that was tried.
+    pub fn size_run(&self) -> Option<u64> {
+        self.report
+            .batch_size
+            .or_else(|| self.report.trials.iter().filter_map(|trial| trial.batch_size).min())
+    }
+}
+
 pub struct Fitting<'a> {
-    trials: Trials,
+    trials: &'a mut Trials,
     card: &'a ChosenCard,
+    question: &'a Question,
     budget: Budget,
-    allocator: Allocator,
     rows: Vec<TrialRow>,
     progress: ProgressBar,
 }
 
 impl<'a> Fitting<'a> {
-    pub fn new(trials: Trials, card: &'a ChosenCard, budget: Budget, allocator: Allocator) -> Self {
-        Self { trials, card, budget, allocator, rows: Vec::new(), progress: output::spinner() }
+    pub fn new(
+        trials: &'a mut Trials,
+        card: &'a ChosenCard,
+        question: &'a Question,
+        context: &str,
+    ) -> Result<Self, Failure> {
+        let budget = card.budget(question.fraction)?;
+        let progress = output::spinner().with_prefix(context.to_owned());
+        Ok(Self { trials, card, question, budget, rows: Vec::new(), progress })
+    }
+
+    pub fn solve(&mut self, candidates: Option<Candidates>) -> Result<Answer, Failure> {
+        match candidates {
+            Some(candidates) => self.search(candidates, None),
+            None => self.check(),
+        }
+    }
+
+    /// Runs the answer as another rank. If it does not fit there, gives that rank's own answer.
+    pub fn lower_for_rank(&mut self, rank: u32, answer: &mut Answer) -> Result<Option<Answer>, Failure> {
+        self.trials.stand_for(rank);
+        let batch = answer.report.batch_size;
+        let run = self.trial(batch)?;
+        answer.report.trials.clone_from(&self.rows);
+        match (&run.ending, batch.zip(self.question.candidates)) {
+            (Ending::OutOfMemory(_), Some((batch, candidates))) => {
+                self.search(candidates, Some((batch, run))).map(Some)
+            }
+            (Ending::OutOfMemory(_), None) => self.measure_shortfall(None, run).map(Some),
+            (Ending::Fitted, _) => {
+                if run.peaks.peak_allocated_bytes > answer.report.peaks.peak_allocated_bytes {
+                    answer.report.peaks = run.peaks;
+                }
+                let known: Vec<String> =
+                    answer.run.caveats.iter().map(|caveat| caveat.code.clone()).collect();
+                answer
+                    .run
+                    .caveats
+                    .extend(run.caveats.into_iter().filter(|caveat| !known.contains(&caveat.code)));
+                Ok(None)
+            }
+            (Ending::Failed(_), _) => {
+                let message = format!(
+                    "Rank {rank} failed when run alone, perhaps for want of something that rank 0 makes, so the \
+                     answer does not cover it. --rank {rank} shows the error."
+                );
+                answer.run.caveats.push(Caveat::new("rank-not-run", message));
+                Ok(None)
+            }
+        }
     }
 
     /// Does the command fit as it stands?
-    pub fn check(&mut self) -> Result<Answer, Failure> {
+    fn check(&mut self) -> Result<Answer, Failure> {
         let run = self.trial(None)?;
         match run.ending {
             Ending::Fitted => Ok(self.answer(Verdict::Fits, None, run)),
@@ -48,10 +106,17 @@ impl<'a> Fitting<'a> {
         }
     }
 
-    pub fn search(&mut self, candidates: Candidates, min_is_users: bool) -> Result<Answer, Failure> {
-        let mut search = Search::new(candidates, self.budget.bytes()).under(self.allocator);
-        let (mut best, mut smallest_refused): (Option<Run>, Option<(u64, Run)>) = (None, None);
-        let mut first_failure = None;
+    /// `smallest_refused` is a size that is already known not to fit, with its run.
+    fn search(
+        &mut self,
+        candidates: Candidates,
+        mut smallest_refused: Option<(u64, Run)>,
+    ) -> Result<Answer, Failure> {
+        let mut search = Search::new(candidates, self.budget.bytes()).under(self.question.allocator);
+        if let Some((batch, _)) = smallest_refused {
+            search.record_failure(batch);
+        }
+        let (mut best, mut first_failure): (Option<Run>, _) = (None, None);
         let outcome = loop {
             let batch = match search.next_step() {
                 Step::Try(batch) => batch,
@@ -83,7 +148,11 @@ impl<'a> Fitting<'a> {
                 Ending::Failed(failure) => {
                     let failure = failed_at(failure, batch, search.largest_fit());
                     let second_start = candidates.nearest(SECOND_START);
-                    if !(self.rows.is_empty() && run.used_cuda && !min_is_users && second_start > batch) {
+                    if !(self.rows.is_empty()
+                        && run.used_cuda
+                        && !self.question.min_is_users
+                        && second_start > batch)
+                    {
                         return Err(failure);
                     }
                     first_failure = Some(failure);
@@ -146,7 +215,7 @@ impl<'a> Fitting<'a> {
             Ending::Failed(_) => return Ok(run),
         };
         let seconds = started.elapsed().as_millis() as f64 / 1000.0;
-        self.rows.push(TrialRow { batch_size: batch, fits, failed_in, seconds });
+        self.rows.push(TrialRow { batch_size: batch, rank: self.trials.rank(), fits, failed_in, seconds });
         Ok(run)
     }
 
@@ -157,8 +226,10 @@ impl<'a> Fitting<'a> {
         let unlimited = CardSpec { overcommit: true, ..self.card.null_card(self.budget) };
         let measured = self.trials.run(batch, &unlimited)?;
         let (run, needed) = if let Ending::Fitted = measured.ending {
-            let replayed =
-                measured.workload.as_ref().map(|workload| self.allocator.smallest_capacity(workload));
+            let replayed = measured
+                .workload
+                .as_ref()
+                .map(|workload| self.question.allocator.smallest_capacity(workload));
             let needed = replayed.unwrap_or(measured.peaks.peak_reserved_bytes);
             (measured, needed)
         } else {
@@ -191,6 +262,11 @@ impl<'a> Fitting<'a> {
             coverage: run.coverage,
             trials: self.rows.clone(),
             forked_runs: self.trials.forked_runs(),
+            world_size: self.card.world_size,
+            smallest_limit_bytes: None,
+            copies: None,
+            advice: None,
+            explanation: None,
             confirmation: None,
         };
         Answer { report, run }

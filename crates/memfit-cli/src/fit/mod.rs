@@ -1,18 +1,23 @@
 //! `memfit fit`: its flags, and the caveats that depend on them.
 
+mod advise;
+mod cards;
+mod copies;
 mod fitting;
+mod question;
 
 use memfit_analysis::search::{Allocator, Candidates, LARGEST_BATCH};
 use memfit_device::{Budget, Size};
-use memfit_launch::{PLACEHOLDER, Run, Steps, Trials};
-use memfit_trace::Caveat;
+use memfit_launch::{CardSpec, PLACEHOLDER, Steps, Trials};
 
-use crate::card::CardArguments;
+use crate::card::{CardArguments, ChosenCard};
+use crate::explain;
 use crate::failure::{Exit, Failure};
 use crate::job::{JobArguments, parse_steps};
-use crate::output::Format;
+use crate::output::{self, Format};
 use crate::pool::DeviceArguments;
-use fitting::Fitting;
+use fitting::{Answer, Fitting};
+use question::Question;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  memfit fit --gpu rtx-4090 -- python train.py --batch-size {batch}\n  \
@@ -36,14 +41,17 @@ pub struct Arguments {
     /// Then run the answer for a few steps on the local card
     #[arg(long)]
     confirm: bool,
+    /// Then try changes that could raise the batch, one at a time, and rank them
+    #[arg(long)]
+    advise: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
     device: DeviceArguments,
     #[command(flatten)]
-    card: CardArguments,
+    pub card: CardArguments,
     #[command(flatten)]
-    job: JobArguments,
+    pub job: JobArguments,
 }
 
 fn parse_fraction(text: &str) -> Result<f64, &'static str> {
@@ -81,22 +89,50 @@ impl Arguments {
             Failure::bad_input("usage", message)
         })
     }
+
+    fn question(&self) -> Result<Question, Failure> {
+        let on_pool = self.device.is_cpu() || self.device.allocator.is_memfit();
+        Ok(Question {
+            candidates: self.candidates()?,
+            min_is_users: self.min.is_some(),
+            fraction: self.fraction,
+            steps: self.steps.unwrap_or_default(),
+            allocator: if on_pool { Allocator::Pool } else { Allocator::Caching },
+            ranks: self.job.ranks_to_try()?,
+        })
+    }
+
+    fn check_combination(&self, question: &Question) -> Result<(), Failure> {
+        let conflicts = [
+            (self.confirm && !self.card.gpu.is_empty(), "--confirm runs on the local card; leave out --gpu"),
+            (self.confirm && self.device.is_cpu(), "trials on the CPU are real already; leave out --confirm"),
+            (
+                self.confirm && !question.ranks.is_empty(),
+                "--confirm runs one process; leave it out for this job",
+            ),
+            (self.advise && self.card.each_of_list().is_some(), "--advise is for one card; name one"),
+            (
+                self.advise && question.allocator == Allocator::Pool,
+                "--advise is for PyTorch's own CUDA allocator; leave out --device and --allocator",
+            ),
+        ];
+        if let Some((_, message)) = conflicts.iter().find(|(conflict, _)| *conflict) {
+            return Err(Failure::bad_input("usage", *message));
+        }
+        match self.confirm.then(memfit_device::LocalCard::first_visible) {
+            Some(Err(reason)) => Err(Failure::bad_input("no-card", format!("{reason}; leave out --confirm"))),
+            _ => Ok(()),
+        }
+    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
-    let candidates = arguments.candidates()?;
-    if arguments.confirm && arguments.card.gpu.is_some() {
-        return Err(Failure::bad_input("usage", "--confirm runs on the local card; leave out --gpu"));
-    }
-    if arguments.confirm && arguments.device.is_cpu() {
-        return Err(Failure::bad_input("usage", "trials on the CPU are real already; leave out --confirm"));
-    }
-    let card = arguments.device.choose(&arguments.card)?;
-    if arguments.confirm
-        && let Err(reason) = memfit_device::LocalCard::first_visible()
-    {
-        return Err(Failure::bad_input("no-card", format!("{reason}; leave out --confirm")));
-    }
+    let question = arguments.question()?;
+    arguments.check_combination(&question)?;
+    let list = arguments.card.each_of_list();
+    let named = list.as_deref().unwrap_or(std::slice::from_ref(&arguments.card));
+    let cards = named.iter().map(|card| arguments.device.choose(card)).collect::<Result<Vec<_>, _>>()?;
+    let card = &cards[0];
     let budget = card.budget(arguments.fraction)?;
     if arguments.device.is_cpu() {
         check_ram_holds(budget)?;
@@ -104,23 +140,42 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let session = arguments.device.session(&arguments.job, &card.null_card(budget))?;
     let mut warnings = session.warnings();
     warnings.extend(arguments.device.allocator.caveat());
-    let steps = arguments.steps.unwrap_or_default();
+    let mut trials = Trials::new(session, question.steps);
+    let exit = |fits| Ok(if fits { Exit::Done } else { Exit::DoesNotFit });
 
-    let on_pool = arguments.device.is_cpu() || arguments.device.allocator.is_memfit();
-    let allocator = if on_pool { Allocator::Pool } else { Allocator::Caching };
-    let mut fitting = Fitting::new(Trials::new(session, steps), &card, budget, allocator);
-    let mut answer = match candidates {
-        Some(candidates) => fitting.search(candidates, arguments.min.is_some())?,
-        None => fitting.check()?,
-    };
-    if arguments.confirm && answer.report.fits {
-        fitting.confirm(&mut answer.report)?;
+    if list.is_some() {
+        let (report, caveats) = cards::compare(&question, &mut trials, &cards)?;
+        arguments.format.answer(&report, &[caveats, warnings].concat());
+        return exit(report.fits);
     }
-    drop(fitting);
+    let mut answer = question.ask(&mut trials, card, "")?;
+    let has_one_card = !arguments.device.is_cpu() && question.ranks.is_empty();
+    if answer.report.fits && question.candidates.is_none() && has_one_card {
+        copies::count(&mut trials, card, &question, &mut answer)?;
+    }
+    if arguments.advise {
+        answer.report.advice = Some(advise::try_changes(&question, &mut trials, card, &answer)?);
+    }
+    if arguments.confirm && answer.report.fits {
+        Fitting::new(&mut trials, card, &question, "")?.confirm(&mut answer.report)?;
+    }
+    if !answer.report.fits && !arguments.format.json && !arguments.device.allocator.is_memfit() {
+        answer.report.explanation = explain_the_peak(&mut trials, card, &answer)?;
+    }
+    arguments.format.answer(&answer.report, &[answer.run.caveats, warnings].concat());
+    exit(answer.report.fits)
+}
 
-    let caveats = [coverage_caveats(&answer.run, steps), answer.run.caveats, card.caveats, warnings].concat();
-    arguments.format.answer(&answer.report, &caveats);
-    Ok(if answer.report.fits { Exit::Done } else { Exit::DoesNotFit })
+/// The top of `explain`'s report on a job that does not fit. A job without PyTorch has none.
+fn explain_the_peak(
+    trials: &mut Trials,
+    card: &ChosenCard,
+    answer: &Answer,
+) -> Result<Option<String>, Failure> {
+    let _progress = output::spinner().with_message("seeing where the memory goes");
+    let unlimited = CardSpec { overcommit: true, ..card.null_card(answer.report.budget) };
+    let run = trials.run_recorded(answer.size_run(), &unlimited)?;
+    Ok(explain::summary_of(&run, card).ok())
 }
 
 /// Trials on the CPU really fill the budget.
@@ -136,27 +191,4 @@ fn check_ram_holds(budget: Budget) -> Result<(), Failure> {
         )),
         _ => Ok(()),
     }
-}
-
-fn coverage_caveats(run: &Run, steps: Steps) -> Vec<Caveat> {
-    let mut caveats = Vec::new();
-    if steps == Steps::All {
-        return caveats;
-    }
-    if !run.coverage.saw_evaluation {
-        let message = if run.coverage.completed {
-            "The job ended without an evaluation, which can need more than training. \
-             If other arguments turn one on, give them, with --steps all if it comes late."
-        } else {
-            "The trial saw no evaluation, which can need more than training. --steps all runs the whole job."
-        };
-        caveats.push(Caveat::new("no-evaluation", message));
-    }
-    if run.shapes_varied {
-        caveats.push(Caveat::new(
-            "shapes-varied",
-            "Batch shapes varied, and the largest may not have come up. --steps all runs every batch.",
-        ));
-    }
-    caveats
 }

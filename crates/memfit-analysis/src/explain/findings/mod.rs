@@ -39,7 +39,7 @@ pub(super) fn weigh(
     });
     let rate = evidence.growth_bytes_per_step.filter(|rate| *rate > 0);
     if rate.is_none()
-        && evidence.kind != FindingKind::Growth
+        && !matches!(evidence.kind, FindingKind::Growth | FindingKind::WrongDevice)
         && (bytes == 0 || bytes < peak_bytes / SMALLEST_SHARE)
     {
         return None;

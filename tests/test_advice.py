@@ -1,0 +1,101 @@
+"""`fit --advise` and lists of cards."""
+
+import sys
+import textwrap
+
+from conftest import exact_card
+
+SCRIPT = """
+import sys, torch
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(1024, 4096), torch.nn.Linear(4096, 1024)
+
+    def forward(self, x):
+        return x + self.down(torch.nn.functional.gelu(self.up(x)))
+
+network = torch.nn.Sequential(*(Block() for _ in range(4))).cuda()
+checkpoint = {name: weight.clone() for name, weight in network.state_dict().items()}
+network.load_state_dict(checkpoint)
+# built
+optimizer = torch.optim.AdamW(network.parameters())
+for _ in range(5):
+    if True:
+        loss = network(torch.randn(int(sys.argv[1]), 128, 1024, device="cuda")).mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+CARD = exact_card("1GiB")
+
+
+def edited(row):
+    """The script and the environment, after following one piece of advice."""
+    code = row["code"]
+    if row["kind"] == "expandable-segments":
+        return SCRIPT, dict([code.removeprefix("export ").split("=", 1)])
+    if row["kind"] == "fused-optimizer":
+        return SCRIPT.replace(
+            "torch.optim.AdamW(network.parameters())", code.replace("...", "network.parameters()")
+        ), {}
+    return SCRIPT.replace("if True:" if row["kind"] == "bf16-autocast" else "# built", code), {}
+
+
+def test_editing_the_script_as_advised_gives_the_promised_batch(memfit):
+    answer = memfit.json("fit", *CARD, "--advise", "--", *memfit.script(SCRIPT), "{batch}")
+    rows = {row["kind"]: row for row in answer["advice"]}
+    assert set(rows) == {
+        "expandable-segments",
+        "fused-optimizer",
+        "bf16-autocast",
+        "activation-checkpointing",
+        "release",
+    }
+    sizes = [row["batch_size"] for row in answer["advice"]]
+    assert sizes == sorted(sizes, reverse=True) and sizes[0] > 2 * answer["batch_size"]
+    assert (
+        rows["release"]["code"] == "del checkpoint" and rows["release"]["batch_size"] > answer["batch_size"]
+    )
+    assert rows["bf16-autocast"]["changes_numerics"] and rows["activation-checkpointing"]["costs_compute"]
+
+    for row in rows.values():
+        source, environment = edited(row)
+        promised = row["batch_size"]
+        bounds = ["--min", promised, "--max", promised + 1]
+        after = memfit.json("fit", *CARD, *bounds, "--", *memfit.script(source), "{batch}", env=environment)
+        assert after["batch_size"] == promised, row["kind"]
+
+
+def test_changes_that_the_script_has_are_skipped(memfit):
+    source = SCRIPT.replace("if True:", 'with torch.autocast("cuda"):').replace(
+        "(network.parameters())", "(network.parameters(), fused=True)"
+    )
+    recompute = """
+        import functools
+        del checkpoint
+        from torch.utils.checkpoint import checkpoint
+        for block in network:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    """
+    job = memfit.script(source.replace("# built", textwrap.dedent(recompute)))
+    result = memfit(
+        "fit", *CARD, "--advise", "--", *job, "4", env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    )
+    assert result.returncode == 0 and "No advice" in result.stdout, result.stdout + result.stderr
+
+
+def test_a_list_of_cards_gives_one_table(memfit):
+    job = memfit.script("""
+        import sys, torch
+        assert torch.cuda.get_device_capability() >= (7, 5), "too old"
+        kept = torch.empty(int(sys.argv[1]), 1 << 30, dtype=torch.uint8, device="cuda")
+    """)
+    answer = memfit.json("fit", "--gpu", "t4,v100", "--gpu", "h100", "--", *job, "{batch}")
+    found = [(card["gpu"], card["batch_size"], "error" in card) for card in answer["cards"]]
+    assert found == [("t4", 12, False), ("v100-16gb", None, True), ("h100-80gb", 70, False)]
+    assert answer["fits"] and answer["cards"][0]["peak_allocated_bytes"] == 12 << 30
+
+    result = memfit("dry-run", "--gpu", "all", "--", sys.executable)
+    assert result.returncode == 2 and "only `memfit fit` takes a list" in result.stderr
