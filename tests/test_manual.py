@@ -1,0 +1,98 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import MEMFIT, ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ON_PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+# Stands for every script that the examples name. It does without torch where it can, to start sooner.
+USERS_SCRIPT = """
+import ctypes, os, sys
+size = (int(sys.argv[-1]) if len(sys.argv) > 1 else 1) << 28
+if "NEEDS_TORCH" in os.environ:
+    import torch
+    kept = torch.empty(size, dtype=torch.uint8, device="cuda")
+else:
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    driver.cuInit(0)
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(handle), 0)
+    driver.cuCtxSetCurrent(handle)
+    if driver.cuMemAlloc_v2(ctypes.byref(handle), ctypes.c_size_t(size)):
+        sys.exit("out of memory")
+"""
+LOG = "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 8.00 GiB total capacity)"
+
+
+def commands():
+    """Each `memfit ...` line of a code block, and each such command in the README's table."""
+    in_block = re.compile(
+        r"^(?: {4})?((?:python \S+ 2>&1 \| )?memfit (?:fit|explain|dry-run|run|top)\b.*)$", re.M
+    )
+    found = [line for page in PAGES for line in in_block.findall(page.read_text())]
+    found += re.findall(r"`(memfit \w+ [^`]+)`", PAGES[0].read_text())
+    return sorted({re.sub(r"\s+(#.*|&)$", "", line) for line in found if "COMMAND" not in line})
+
+
+@pytest.mark.parametrize("command", commands())
+def test_a_command_of_the_manual_runs(memfit, tmp_path, command):
+    for name in re.findall(r"\w+\.py", command):
+        (tmp_path / name).write_text(f"print({LOG!r})" if "|" in command else USERS_SCRIPT)
+    for name in re.findall(r"[\w-]+\.(?:log|trace|pickle)", command):
+        trace = next((ROOT / "crates/memfit-trace").rglob("*.trace")).read_bytes()
+        (tmp_path / name).write_bytes(LOG.encode() if name.endswith(".log") else trace)
+    if re.match(r"memfit (run|top)", command):
+        command = f"memfit dry-run --gpu t4 -- sh -c {shlex.quote(command)}"
+    environment = {**os.environ, **ON_PATH, **({"NEEDS_TORCH": "1"} if "explain" in command else {})}
+    result = subprocess.run(
+        command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_readme_shows_what_its_first_command_prints():
+    command, shown = re.search(r"```console\n\$ memfit (.*?)\n(.*?)```", PAGES[0].read_text(), re.S).groups()
+    printed = subprocess.check_output(
+        [MEMFIT, *command.split()], cwd=ROOT, env={**os.environ, **ON_PATH}, text=True
+    )
+    assert printed.startswith(shown)
+
+
+def test_the_python_pages_examples_run(memfit):
+    prelude = """
+import itertools, memfit, torch, types
+from torch.utils.data import DataLoader
+from torch.nn.functional import cross_entropy as loss_fn
+
+layers = torch.nn.Conv2d(3, 8, 3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()
+model = torch.nn.Sequential(*layers).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+largest_batch = lambda size: (torch.empty(size, 3, 640, 640).cuda(), torch.zeros(size).long().cuda())
+tokenizer = types.SimpleNamespace(pad_token_id=0)
+write = train_on = lambda *_: torch.zeros(4, device="cuda")
+"""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    images = "data = [(torch.zeros(3, 8, 8), 0)] * 9"
+    texts = "data = [{'input_ids': [1] * length} for length in range(1, 9)]"
+    source = "\n".join(
+        [prelude, *(f"{texts if 'input_ids' in block else images}\n{block}" for block in blocks)]
+    )
+    result = memfit("dry-run", "--gpu", "t4", "--", *memfit.script(source))
+    assert len(blocks) >= 5 and result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
