@@ -21,7 +21,7 @@ ALLOCATORS = {
 CARD = ["--gpu", "rtx-4090", "--memory", "8GiB", "--fraction", "1", "--overhead", "0"]
 
 
-def train(name, batch):
+def train(name: str, batch: int) -> None:
     import torch
 
     if name == "gpt2":
@@ -43,7 +43,7 @@ def train(name, batch):
         optimizer.zero_grad()
 
 
-def largest_batch(model, allocator):
+def largest_batch(model: str, allocator: str) -> str:
     flags, settings = ALLOCATORS[allocator]
     command = [Path(sys.executable).with_name("memfit"), "fit", "--json", *CARD, *flags]
     job = [sys.executable, __file__, "--train", model, "{batch}"]
@@ -53,7 +53,7 @@ def largest_batch(model, allocator):
     return f"{answer['batch_size']} ({len(answer['trials'])} trials)"
 
 
-def main(models):
+def main(models: list[str]) -> None:
     print(f"| Model | {' | '.join(ALLOCATORS)} |\n|{'---|' * (len(ALLOCATORS) + 1)}")
     with ThreadPoolExecutor(2) as runner:
         rows = {model: [runner.submit(largest_batch, model, name) for name in ALLOCATORS] for model in models}

@@ -23,6 +23,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 JEMALLOC_TUNING = (
     "oversize_threshold:1,background_thread:true,metadata_thp:auto,dirty_decay_ms:-1,muzzy_decay_ms:-1"
@@ -34,8 +35,11 @@ LENGTHS = [120, 200, 56, 256, 88, 176, 232, 144]
 WARM_UP_STEPS = 2
 MIB = 1 << 20
 
+Server = subprocess.Popen[str]
+Steps = list[dict[str, float]]
 
-def make_step(workload):
+
+def make_step(workload: str) -> Callable[[int], object]:
     import torch
     from torchvision import models
     from transformers import GPT2Config, GPT2LMHeadModel
@@ -48,7 +52,7 @@ def make_step(workload):
         model = GPT2LMHeadModel(GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=16384))
         optimizer = torch.optim.AdamW(model.parameters())
 
-        def loss(step):
+        def loss(step: int) -> torch.Tensor:
             tokens = torch.randint(16384, (4, LENGTHS[step % len(LENGTHS)]))
             return model(tokens, labels=tokens).loss
     else:
@@ -57,11 +61,11 @@ def make_step(workload):
         )
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
-        def loss(_):
+        def loss(_: int) -> torch.Tensor:
             logits = model(torch.randn(16, 3, side, side))
             return torch.nn.functional.cross_entropy(logits, torch.randint(1000, (16,)))
 
-    def train(step):
+    def train(step: int) -> None:
         optimizer.zero_grad()
         loss(step).backward()
         optimizer.step()
@@ -69,12 +73,12 @@ def make_step(workload):
     return train
 
 
-def status_bytes(name):
+def status_bytes(name: str) -> int:
     with open("/proc/self/status") as file:
         return next(int(line.split()[1]) * 1024 for line in file if line.startswith(name))
 
 
-def take_steps(allocator, workload, threads):
+def take_steps(allocator: str, workload: str, threads: int) -> None:
     """Takes a step for each line of input, until an empty one."""
     import memfit
     import torch
@@ -98,7 +102,7 @@ def take_steps(allocator, workload, threads):
         print(json.dumps(figures), flush=True)
 
 
-def serve(allocator):
+def serve(allocator: str) -> None:
     """Imports once, and forks for each workload."""
     import torchvision.models  # noqa: F401
     from transformers import GPT2LMHeadModel  # noqa: F401
@@ -112,7 +116,7 @@ def serve(allocator):
         print("{}", flush=True)
 
 
-def start(allocator):
+def start(allocator: str) -> Server:
     environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
     if PRELOADS[allocator]:
         library = ctypes.util.find_library(PRELOADS[allocator])
@@ -124,12 +128,12 @@ def start(allocator):
     )
 
 
-def ask(server, line):
+def ask(server: Server, line: object) -> dict[str, float]:
     print(line, file=server.stdin, flush=True)
     return json.loads(server.stdout.readline() or sys.exit(1))
 
 
-def measure(servers, workload, threads, rounds):
+def measure(servers: dict[str, Server], workload: str, threads: int, rounds: int) -> dict[str, Steps]:
     steps = {allocator: [] for allocator in servers}
     for server in servers.values():
         ask(server, f"{workload} {threads}")
@@ -141,21 +145,21 @@ def measure(servers, workload, threads, rounds):
     return {allocator: taken[WARM_UP_STEPS:] for allocator, taken in steps.items()}
 
 
-def seconds_cell(steps, pool_steps):
+def seconds_cell(steps: Steps, pool_steps: Steps) -> str:
     ratios = [step["seconds"] / ours["seconds"] for step, ours in zip(steps, pool_steps)]
     spread = "" if steps is pool_steps else f" ({min(ratios):.2f}-{max(ratios):.2f}x)"
     return f"{statistics.median(step['seconds'] for step in steps):.2f}{spread}"
 
 
-def growth_cell(steps, pool_steps):
+def growth_cell(steps: Steps, pool_steps: Steps) -> str:
     return f"{steps[-1]['growth'] / MIB:.0f} ({steps[-1]['growth'] / pool_steps[-1]['live']:.2f}x)"
 
 
-def faults_cell(steps, _pool_steps):
+def faults_cell(steps: Steps, _pool_steps: Steps) -> str:
     return f"{statistics.median(step['faults'] for step in steps):.0f}"
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=list(PRELOADS)[1:], default=list(PRELOADS)[1:])

@@ -1,6 +1,6 @@
 """The time that `memfit run --limit` adds to allocations, kernel launches and start-up.
 
-Release builds, on the null GPU. Each figure is the same program with and without the limit, in one dry run.
+On the null GPU. Each figure is the same program with and without the limit, in one dry run.
 
 - Calls: limit_calls.c, with 1,000 blocks live. CPU time of the thread, the best of 15 rounds of 20,000
   calls, and the best of 3 alternating runs. The limit asks the driver for the thread's context and for a
@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-MEMFIT = str(ROOT / "target" / "release" / "memfit")
+MEMFIT = str(Path(sys.executable).with_name("memfit"))
 STARTS = {"plain": [], "limited": [MEMFIT, "run", "--limit", "4GiB", "--"]}
 
 
@@ -57,8 +57,6 @@ def measure(calls: str) -> None:
 
 
 def main() -> None:
-    crates = [f"--package=memfit-{name}" for name in ("cli", "limit", "null-gpu", "hooks")]
-    subprocess.run(["cargo", "build", "--quiet", "--release", *crates], cwd=ROOT, check=True)
     with tempfile.TemporaryDirectory() as folder:
         calls = os.path.join(folder, "calls")
         subprocess.run(["cc", "-O2", "-o", calls, ROOT / "benchmarks" / "limit_calls.c", "-ldl"], check=True)

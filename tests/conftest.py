@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -24,6 +25,11 @@ os.environ.update(
     YOLO_AUTOINSTALL="false",
     YOLO_OFFLINE="true",
 )
+
+# A shell ignores these in a background command, as nohup does SIGHUP, and the jobs would inherit that.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler)
 
 
 class Memfit:

@@ -121,6 +121,8 @@ def test_whether_deleting_a_checkpoint_allows_a_larger_batch(memfit):
         assert (finding["holder"], finding["device"]) == ('checkpoint["model"]', device)
         assert (finding["bytes"], finding["peak_saving_bytes"]) == (checkpoint_bytes, saving)
         assert finding["line"] == line_of(job, 'if way == "global"')
+    (finding,) = explain(memfit, job, "cpu-model", 16)["findings"]
+    assert (finding["holder"], finding["device"]) == ('checkpoint["model"]', "cpu")
 
 
 def test_the_reference_classifier(memfit, shared):

@@ -49,11 +49,11 @@ _MODULES = {
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'memfit' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
         return value
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

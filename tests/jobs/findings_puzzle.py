@@ -1,4 +1,4 @@
-"""Resumes from a checkpoint in one of four ways, then trains."""
+"""Resumes from a checkpoint in one of five ways, then trains."""
 
 import sys
 
@@ -15,13 +15,16 @@ def resume():
         del checkpoint
 
 
-model = nn.Sequential(nn.Linear(2048, 2048), nn.GELU(), nn.Linear(2048, 2048)).cuda()
+model = nn.Sequential(nn.Linear(2048, 2048), nn.GELU(), nn.Linear(2048, 2048))
+if way != "cpu-model":
+    model.cuda()
 torch.save({"model": model.state_dict()}, "start.pt")
 if way.startswith("function"):
     resume()
 else:
     checkpoint = torch.load("start.pt", map_location="cuda" if way == "global" else "cpu", weights_only=True)
     model.load_state_dict(checkpoint["model"])
+model.cuda()
 
 for _ in range(6):
     model(torch.ones(batch_size, 256, 2048, device="cuda")).sum().backward()

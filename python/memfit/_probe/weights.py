@@ -112,8 +112,8 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         if _is_weight(target) and target.shape == source.shape and target.is_contiguous():
             if drop_pages(target):
                 return target
-        elif target.is_cuda:
-            source = _blank_like(source, source.dtype if non_blocking else target.dtype)
+        elif target.is_cuda and target.dtype != source.dtype and not non_blocking:
+            source = _blank_like(source, target.dtype)
     return torch._C.TensorBase.copy_(target, source, non_blocking)
 
 

@@ -9,6 +9,7 @@ mod question;
 use memfit_analysis::search::{Allocator, Candidates, LARGEST_BATCH};
 use memfit_device::{Budget, Size};
 use memfit_launch::{CardSpec, PLACEHOLDER, Steps, Trials};
+use memfit_trace::Caveat;
 
 use crate::card::{CardArguments, ChosenCard};
 use crate::explain;
@@ -151,7 +152,8 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let mut answer = question.ask(&mut trials, card, "")?;
     let has_one_card = !arguments.device.is_cpu() && question.ranks.is_empty();
     if answer.report.fits && question.candidates.is_none() && has_one_card {
-        copies::count(&mut trials, card, &question, &mut answer)?;
+        let counted = copies::count(&mut trials, card, &question, &mut answer);
+        keep_answer_if_missed(counted, "the count of copies", &mut answer)?;
     }
     if arguments.advise {
         answer.report.advice = Some(advise::try_changes(&question, &mut trials, card, &answer)?);
@@ -160,22 +162,36 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
         Fitting::new(&mut trials, card, &question, "")?.confirm(&mut answer.report)?;
     }
     if !answer.report.fits && !arguments.format.json && !arguments.device.allocator.is_memfit() {
-        answer.report.explanation = explain_the_peak(&mut trials, card, &answer)?;
+        let explained = explain_the_peak(&mut trials, card, &mut answer);
+        keep_answer_if_missed(explained, "what the peak is made of", &mut answer)?;
     }
     arguments.format.answer(&answer.report, &[answer.run.caveats, warnings].concat());
     exit(answer.report.fits)
 }
 
-/// The top of `explain`'s report on a job that does not fit. A job without PyTorch has none.
-fn explain_the_peak(
-    trials: &mut Trials,
-    card: &ChosenCard,
-    answer: &Answer,
-) -> Result<Option<String>, Failure> {
+/// An answer that is already in hand is not lost to a timeout in a further run that only adds to it.
+fn keep_answer_if_missed(
+    result: Result<(), Failure>,
+    addition: &str,
+    answer: &mut Answer,
+) -> Result<(), Failure> {
+    match result {
+        Err(failure) if failure.exit == Exit::NoAnswer => {
+            let message = format!("The report lacks {addition}: {}.", failure.error.message);
+            answer.run.caveats.push(Caveat::new("report-incomplete", message));
+            Ok(())
+        }
+        other => other,
+    }
+}
+
+/// Adds the top of `explain`'s report on a job that does not fit. A job without PyTorch has none.
+fn explain_the_peak(trials: &mut Trials, card: &ChosenCard, answer: &mut Answer) -> Result<(), Failure> {
     let _progress = output::spinner().with_message("seeing where the memory goes");
     let unlimited = CardSpec { overcommit: true, ..card.null_card(answer.report.budget) };
     let run = trials.run_recorded(answer.size_run(), &unlimited)?;
-    Ok(explain::summary_of(&run, card).ok())
+    answer.report.explanation = explain::summary_of(&run, card).ok();
+    Ok(())
 }
 
 /// Trials on the CPU really fill the budget.

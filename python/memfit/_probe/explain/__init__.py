@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from typing import Any
+
+import torch
 
 from .. import channel, ending
 from .recorder import Recorder
-from .sources import CudaSource, PoolSource, Source
+from .sources import CudaSource, PoolSource
 
 __all__ = ["CudaSource", "PoolSource", "Recorder", "install"]
 
@@ -15,13 +19,28 @@ def install() -> None:
     """Records this process of a launched job into the run's folder. Call it after `import torch`."""
     from .. import memory
 
-    memory.when_cuda_starts(lambda: _record(PoolSource() if channel.setting("host_pool") else CudaSource()))
+    source = PoolSource() if channel.setting("host_pool") else CudaSource()
+    recorder = Recorder(source, spool_folder=channel.path(""))
+    _follow_checkpoints(recorder)
+    memory.when_cuda_starts(lambda: _record(recorder))
 
 
-def _record(source: Source) -> None:
+def _follow_checkpoints(recorder: Recorder) -> None:
+    """A checkpoint is often loaded into a model that is still on the CPU, before recording starts."""
+    load_state_dict = torch.nn.Module.load_state_dict
+
+    @functools.wraps(load_state_dict)
+    def load_and_note(model: torch.nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load_state_dict(model, state_dict, *args, **kwargs)
+        recorder.note_checkpoint(state_dict.values())
+        return result
+
+    torch.nn.Module.load_state_dict = load_and_note  # type: ignore[method-assign, assignment]
+
+
+def _record(recorder: Recorder) -> None:
     from .. import cycle
 
-    recorder = Recorder(source, spool_folder=channel.path(""))
     try:
         recorder.start()
     except RuntimeError as error:

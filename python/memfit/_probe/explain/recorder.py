@@ -211,6 +211,15 @@ class Recorder:
         if self._on_cuda and found and len(self._loads) < _MOST_UPLOADS:
             self._loads[found] = (storage.nbytes(), self._stacks.current())
 
+    def note_checkpoint(self, values: Collection[object]) -> None:
+        """Follows host tensors whose values reach the GPU by way of a model's own."""
+        if not self._on_cuda or len(self._uploads) >= _MOST_UPLOADS:
+            return
+        stack = self._stacks.current()
+        for value in values:
+            if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+                self._uploads.setdefault(address(value), (value.nbytes, stack))
+
     def _note_upload(self, source: int, size: int) -> None:
         if len(self._uploads) < _MOST_UPLOADS and self._label is not None:
             # The line that loaded a checkpoint says more than the one that copied it.
