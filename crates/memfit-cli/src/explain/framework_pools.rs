@@ -67,7 +67,7 @@ pub fn explain(
     // The pool does not tell scratch from tensors, so the job runs once more with none.
     let took_scratch = spec.workspace_bytes > 0 && pool.peak_used_bytes >= spec.workspace_bytes;
     let plain = if took_scratch {
-        Pool::of(&trials.run(None, &CardSpec { workspace_bytes: 0, ..spec.clone() })?)
+        Pool::of(&trials.run_recorded(None, &CardSpec { workspace_bytes: 0, ..spec.clone() })?)
     } else {
         None
     };
