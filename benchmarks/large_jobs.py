@@ -20,7 +20,6 @@ LLAMA = str(Path(__file__).parent.parent / "tests/jobs/llama.py")
 EIGHT = [str(TOOLS / "torchrun"), "--nproc-per-node", "8"]
 ROWS = [
     ("7B, one card", [sys.executable, LLAMA, "--size", "7b"], "{batch}"),
-    ("7B, FSDP2 on 8", [*EIGHT, LLAMA, "--size", "7b", "--wrap", "fsdp2"], "8"),
     ("7B, FSDP2 on 8", [*EIGHT, LLAMA, "--size", "7b", "--wrap", "fsdp2"], "{batch}"),
     ("70B, FSDP2 on 64", [*EIGHT, "--nnodes", "8", LLAMA, "--size", "70b", "--wrap", "fsdp2"], "1"),
     ("70B, FSDP2 on 64", [*EIGHT, "--nnodes", "8", LLAMA, "--size", "70b", "--wrap", "fsdp2"], "{batch}"),
