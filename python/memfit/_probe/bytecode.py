@@ -31,5 +31,5 @@ def share_between_trials(folder: str) -> None:
     def set_data(self: SourceFileLoader, path: str, data: bytes, **options: Any) -> None:
         write(self, shared_path(path) or path, data, **options)
 
-    SourceFileLoader.get_data = get_data  # type: ignore[method-assign]
+    SourceFileLoader.get_data = get_data  # type: ignore[method-assign, assignment]
     SourceFileLoader.set_data = set_data  # type: ignore[method-assign, assignment]

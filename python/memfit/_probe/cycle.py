@@ -88,7 +88,7 @@ def _shapes(value: Any, depth: int = 0) -> Iterator[tuple[int, ...]]:
 
 def _hook_forward() -> None:
     # A global forward hook would move every call onto the slow path, which holds its inputs longer.
-    call = torch.nn.Module._call_impl
+    call: Any = torch.nn.Module._call_impl
 
     @functools.wraps(call)
     def _call_impl(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

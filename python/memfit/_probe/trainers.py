@@ -41,7 +41,7 @@ def _shorten_hugging_face(trainer: Any, progress: Progress) -> None:
     if strategy == "no":
         return
 
-    class EvaluateEarly(transformers.TrainerCallback):
+    class EvaluateEarly(transformers.TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if progress.step_of_evaluation is None and progress.steps >= progress.steps_per_pass(
                 args.gradient_accumulation_steps

@@ -84,8 +84,8 @@ class _ImportLister:
             if _is_library(name):
                 self._outer = name
                 # Libraries read variables as they load, and scripts set them just before.
-                changed = {k: v for k, v in os.environ.items() if self._environment.get(k) != v}
-                changed.update(dict.fromkeys(self._environment.keys() - os.environ.keys()))
+                before, now = self._environment, os.environ
+                changed = {key: now.get(key) for key in {*before, *now} if now.get(key) != before.get(key)}
                 channel.send("import", module=name, environment=changed, path=list(map(str, sys.path)))
         finally:
             self._looking = False

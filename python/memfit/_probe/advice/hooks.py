@@ -21,7 +21,8 @@ def around_models(
     context: Callable[[torch.nn.Module], contextlib.AbstractContextManager[Any] | None],
 ) -> None:
     """Runs each outermost call of a module with weights inside `context(module)`, if that gives one."""
-    call, thread = torch.nn.Module._call_impl, threading.local()
+    call: Any = torch.nn.Module._call_impl
+    thread = threading.local()
 
     @functools.wraps(call)
     def _call_impl(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

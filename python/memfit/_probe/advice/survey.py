@@ -45,14 +45,14 @@ class _Survey:
             self._model_changes = [*_autocast(model), *_checkpointing(model)]
 
     def watch_autocast(self) -> None:
-        enter = torch.autocast.__enter__
+        enter: Any = torch.autocast.__enter__
 
         @functools.wraps(enter)
         def __enter__(context: Any) -> Any:
             self._autocasts |= context._enabled and context.device == "cuda"
             return enter(context)
 
-        torch.autocast.__enter__ = __enter__  # type: ignore[method-assign, assignment]
+        torch.autocast.__enter__ = __enter__  # type: ignore[method-assign]
 
     def watch_optimizers(self) -> None:
         construct = torch.optim.Optimizer.__init__
@@ -86,7 +86,8 @@ def _weight_count(module: torch.nn.Module) -> int:
 
 
 def _expandable_segments() -> list[dict[str, Any]]:
-    segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else None
+    cuda: Any = torch.cuda
+    segments = cuda.memory_snapshot() if cuda.get_allocator_backend() == "native" else None
     if segments is None or any(segment["is_expandable"] for segment in segments):
         return []
     variable = "PYTORCH_CUDA_ALLOC_CONF"

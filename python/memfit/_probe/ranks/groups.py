@@ -128,7 +128,7 @@ def _replace_gloo(c10d: ModuleType) -> None:
     vars(c10d)["ProcessGroupGloo"] = MakesFakes("ProcessGroupGloo", (), {})
     with contextlib.suppress(AttributeError):
         # Older versions number a Gloo group's collectives through the store.
-        FakeProcessGroup._set_sequence_number_for_group = lambda _: None  # type: ignore[method-assign, assignment]
+        FakeProcessGroup._set_sequence_number_for_group = lambda _: None
     c10d.ProcessGroup.monitored_barrier = lambda *_, **__: None
 
 
