@@ -135,6 +135,6 @@ pub fn print_scale() {
     let title = "Nanoseconds per pair, replacing blocks at random among";
     let few = sizes().map(|live| Job::churn(live, 1000, PAIRS_PER_ROUND));
     print_races(&format!("{title} 1,000 of those live"), "Live blocks", few);
-    let all = sizes().map(|live| Job::churn(live, live, live.max(PAIRS_PER_ROUND).min(3 * PAIRS_PER_ROUND)));
+    let all = sizes().map(|live| Job::churn(live, live, live.clamp(PAIRS_PER_ROUND, 3 * PAIRS_PER_ROUND)));
     print_races(&format!("{title} all those live"), "Live blocks", all);
 }
