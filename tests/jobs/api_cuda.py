@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import logging
+import time
 import warnings
 
 import memfit
@@ -114,6 +115,36 @@ def test_bounds_multiples_and_accumulation():
     assert job.find(effective_batch_size=24).accumulation_steps == 1
     with pytest.raises(ValueError, match="divides 100"):
         job.find(effective_batch_size=100, multiple_of=8)
+
+
+def test_a_failed_backward_pass_has_let_go_before_the_next_trial():
+    model = nn.Linear(WIDTH, WIDTH).cuda()
+    live_at_start = []
+
+    class Lingering:
+        """Autograd's own thread drops this, after the caller has got the error."""
+
+        def __del__(self):
+            time.sleep(0.2)
+
+    class Greedy(torch.autograd.Function):
+        @staticmethod
+        def forward(context, inputs):
+            context.lingering = Lingering() if len(inputs) > 40 else None
+            context.kept = torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
+            return inputs.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            torch.empty(len(gradient) * 8 * MIB, dtype=torch.uint8, device="cuda")
+            return gradient
+
+    def step(size):
+        live_at_start.append(torch.cuda.memory_allocated())
+        Greedy.apply(model(torch.ones(size, WIDTH, device="cuda"))).sum().backward()
+
+    plan = memfit.find_batch_size(step, restore=[model], fraction=1)
+    assert (plan.batch_size + 1, False) in plan.trials and max(live_at_start) < 64 * MIB
 
 
 def test_accumulation_counts_the_gradients_that_wait():

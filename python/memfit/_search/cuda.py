@@ -84,6 +84,14 @@ class CudaRoom(Room):
             _C._cuda_clearCublasWorkspaces()
         _cuda.empty_cache()
 
+    def finish_failed_step(self) -> None:
+        # A failed backward pass raises before the device's autograd thread has dropped its tasks. That
+        # thread takes the lowest sequence number last, so this empty pass ends after all of them.
+        with torch.inference_mode(False), torch.enable_grad():
+            last: Any = torch.empty(0, device=self.device, requires_grad=True).clone()
+            last.grad_fn._set_sequence_nr(0)
+            last.backward(last.detach())
+
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         # A CUDA graph goes on using the workspace that it was captured with.

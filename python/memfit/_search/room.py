@@ -47,6 +47,9 @@ class Room(abc.ABC):
     @abc.abstractmethod
     def reset_peak(self) -> None: ...
 
+    def finish_failed_step(self) -> None:  # noqa: B027
+        """Waits until no other thread holds what a step that raised had made."""
+
     def start_recording(self) -> None:  # noqa: B027
         pass
 

@@ -92,6 +92,8 @@ class Trials:
         finally:
             history = self._room.stop_recording(ran_out=needed is not None)
         self._note_peak(growing=True)
+        if needed is not None:
+            self._room.finish_failed_step()
         self.put_back()
         return Ran(self._peak, self._growing_peak, history) if needed is None else RanOut(needed, history)
 
