@@ -43,6 +43,11 @@ def test_nccl_has_an_allowance_and_another_ranks_card_is_noticed(memfit):
     assert "cuda:0" in RANKS.read_text().splitlines()[finding["line"] - 1]
 
 
+def test_a_rank_of_a_job_that_has_none_gets_a_caveat(memfit):
+    job = memfit.script("import torch; torch.empty(8, device='cuda')")
+    assert "not-distributed" in caveat_codes(memfit.json("explain", "--gpu", "t4", "--rank", "3", "--", *job))
+
+
 def test_accelerate_launch(memfit):
     accelerate = [Path(sys.executable).with_name("accelerate"), "launch", "--num_processes", "4"]
     assert dry_run(memfit, "--", *accelerate, RANKS) == {"rank": 0, "world_size": 4, "cards": 4}

@@ -40,7 +40,8 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
             Size(run.peaks.peak_reserved_bytes),
             Size(budget.bytes())
         ));
-        let caveats = card.caveats.iter().chain(&run.caveats);
+        let on_rank = arguments.job.caveat_on_rank();
+        let caveats = card.caveats.iter().chain(&run.caveats).chain(&on_rank);
         for caveat in caveats.filter(|caveat| !ROUTINE_CAVEATS.contains(&caveat.code.as_str())) {
             note(&caveat.message);
         }

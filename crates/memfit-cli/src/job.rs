@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use memfit_launch::{CardSpec, JobCommand, Policy, Ranks, Session, Steps};
+use memfit_trace::Caveat;
 
 use crate::failure::Failure;
 use crate::output;
@@ -49,6 +50,16 @@ impl JobArguments {
                 format!("the job has no rank {rank}; give --rank from 0 to {last}"),
             )),
         }
+    }
+
+    /// For the report. A distributed job has shown its ranks by then.
+    pub fn caveat_on_rank(&self) -> Option<Caveat> {
+        let rank = self.rank.filter(|_| self.ranks.is_none())?;
+        let message = format!(
+            "--rank {rank} had no effect, since the job ran as one process. Start it with its launcher, such as \
+             torchrun, or give --gpu-count if it starts its own workers."
+        );
+        Some(Caveat::new("not-distributed", message))
     }
 
     pub fn session(&self, card: &CardSpec) -> Result<Session, Failure> {

@@ -129,6 +129,8 @@ pub fn for_each(log: &[u8], encoding: Encoding, mut visit: impl FnMut(&str, u64)
     let text = Text { log, encoding };
     let (mut line, mut number, mut index) = (String::new(), 1, 0);
     let length = text.len();
+    // Beside line feeds, a lone carriage return only redraws a progress bar.
+    let line_end = if (0..length).any(|index| text.at(index) == b'\n') { b'\n' } else { b'\r' };
     while index < length {
         let written = text.at(index);
         let (byte, next) = match written {
@@ -151,7 +153,7 @@ pub fn for_each(log: &[u8], encoding: Encoding, mut visit: impl FnMut(&str, u64)
             visit(&line, number);
             line.clear();
         }
-        number += u64::from(written == b'\n');
+        number += u64::from(written == line_end);
     }
     visit(&line, number);
 }

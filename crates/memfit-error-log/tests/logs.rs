@@ -159,6 +159,14 @@ fn the_last_message_with_figures_wins_wherever_it_lies() {
 }
 
 #[test]
+fn lines_are_numbered_as_an_editor_does() {
+    let message = own_samples()[0].text.replace('\n', " ");
+    for above in ["a\nb\n", "a\r\nb\r\n", "a\rb\r", "a\n10%\r20%\r30%\n"] {
+        assert_eq!(diagnose(format!("{above}{message}").as_bytes()).unwrap().line, 3, "{above:?}");
+    }
+}
+
+#[test]
 fn statistics_far_below_their_report_still_count() {
     let chunks = "I bfc_allocator.cc:1089] InUse at 7f3bdf000b00 of size 256 next 5\n".repeat(3000);
     let log = format!(

@@ -181,7 +181,19 @@ fn reports_stay_small_whatever_the_trace_holds() {
             .map(|index| DeviceExplanation { device: Device::Cuda(index), ..device.clone() })
             .collect();
         assert!(report(&explanation).html().len() < 5_000_000);
-        assert!(report(&explanation).text().contains("and 494 more"));
+        assert!(report(&explanation).text().contains("and 496 more"));
+    }
+}
+
+#[test]
+fn long_findings_are_shortened_to_fit_the_screen() {
+    for (words, in_full) in [(1, 3), (100, 2), (300, 1)] {
+        let mut explanation = explanation("x");
+        let finding = Finding { message: "wordy ".repeat(words), ..explanation.findings[0].clone() };
+        explanation.findings = vec![finding; 3];
+        let text = report(&explanation).text();
+        assert!(text.lines().count() <= 50 && text.contains("  3. "), "{text}");
+        assert_eq!(text.matches("Fix (").count(), in_full, "{text}");
     }
 }
 

@@ -21,7 +21,8 @@ pub(super) fn record(arguments: &Arguments) -> Result<Subject, Failure> {
     }
     let spec = CardSpec { overcommit: true, ..chosen.null_card(chosen.budget(1.0)?) };
     let session = arguments.device.session(&arguments.job, &spec)?;
-    let warnings = session.warnings();
+    let mut warnings = session.warnings();
+    warnings.extend(arguments.job.caveat_on_rank());
     let steps = arguments.steps.unwrap_or_default();
     let mut trials = Trials::new(session, steps);
 

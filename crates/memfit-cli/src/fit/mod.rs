@@ -141,6 +141,7 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let session = arguments.device.session(&arguments.job, &card.null_card(budget))?;
     let mut warnings = session.warnings();
     warnings.extend(arguments.device.allocator.caveat());
+    warnings.extend(arguments.job.caveat_on_rank());
     let mut trials = Trials::new(session, question.steps);
     let exit = |fits| Ok(if fits { Exit::Done } else { Exit::DoesNotFit });
 

@@ -9,6 +9,7 @@ use super::{Against, LogReport, Report, words};
 use crate::text;
 
 const WIDTH: usize = 100;
+const HEIGHT: usize = 50;
 const LEFT_COLUMN: usize = 48;
 const NAME_WIDTH: usize = WIDTH - LEFT_COLUMN - 14;
 const BAR_WIDTH: f64 = 10.0;
@@ -57,24 +58,30 @@ impl Screen {
 
 pub fn report(report: &Report) -> String {
     let explanation = report.explanation;
-    let mut screen = Screen::default();
     if let Some(against) = report.against {
+        let mut screen = Screen::default();
         comparison(&mut screen, report, against);
         return screen.finish(&explanation.caveats);
     }
+    let mut longer = (2..=FINDINGS_IN_FULL).rev().map(|in_full| single_run(explanation, in_full));
+    longer.find(|text| text.lines().count() <= HEIGHT).unwrap_or_else(|| single_run(explanation, 1))
+}
+
+fn single_run(explanation: &Explanation, in_full: usize) -> String {
+    let mut screen = Screen::default();
     screen.paragraph("", &words::headline(explanation));
     screen.paragraph("", &words::lead(explanation));
     for refusal in explanation.devices.iter().filter_map(words::refusal).take(1) {
         screen.line(&refusal);
     }
-    findings(&mut screen, "Findings", &explanation.findings, explanation, FINDINGS_IN_FULL);
+    findings(&mut screen, "Findings", &explanation.findings, explanation, in_full);
     if !explanation.notes.is_empty() {
         screen.line("");
     }
-    for note in explanation.notes.iter().take(FINDINGS_IN_FULL) {
+    for note in explanation.notes.iter().take(in_full) {
         screen.paragraph("Note: ", note);
     }
-    screen.more(explanation.notes.len(), FINDINGS_IN_FULL);
+    screen.more(explanation.notes.len(), in_full);
     if let Some(device) = words::main_device(explanation) {
         breakdown(&mut screen, explanation, device);
         other_devices(&mut screen, explanation, device);
