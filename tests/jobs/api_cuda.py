@@ -158,10 +158,12 @@ def test_accumulation_counts_the_gradients_that_wait():
         model.zero_grad()
 
     alone = memfit.find_batch_size(step, restore=[model], fraction=1)
-    plan = memfit.find_batch_size(step, restore=[model], effective_batch_size=720720)
-    assert plan.batch_size < alone.batch_size * 0.8
-    for _ in range(4):
-        micro_step(plan.batch_size)
+    plan = memfit.find_batch_size(step, restore=[model], effective_batch_size=720720, fraction=1)
+    assert alone.batch_size * 0.4 < plan.batch_size < alone.batch_size * 0.8
+    for _ in range(3):
+        for _ in range(4):
+            micro_step(plan.batch_size)
+        model.zero_grad()
 
 
 def test_nothing_fits():

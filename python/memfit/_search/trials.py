@@ -153,23 +153,47 @@ class Trials:
         """Holds what training will and the step does not: DDP's buckets, and gradients being accumulated."""
         parameters = [it for it in self._state.parameters() if it.device == self._room.device]
         accumulated = parameters if self._effective not in (None, batch) else []
-        held: dict[Any, torch.Tensor] = {}
-
-        def before_call() -> None:
-            for parameter in accumulated:
-                held.pop(parameter, None)
-                held[parameter] = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
-
-        def take_over(parameter: torch.Tensor) -> None:
-            held.pop(parameter, None)
-
+        buckets: list[torch.Tensor] = []
+        waiting = _WaitingGradients(accumulated)
         with contextlib.ExitStack() as stack:
-            stack.callback(held.clear)
-            for number, size in enumerate(_bucket_sizes(parameters) if self._distributed else ()):
-                held[f"bucket {number}"] = torch.empty(size, dtype=torch.uint8, device=self._room.device)
+            stack.callback(buckets.clear)
+            stack.callback(waiting.drop)
+            for size in _bucket_sizes(parameters) if self._distributed else ():
+                buckets.append(torch.empty(size, dtype=torch.uint8, device=self._room.device))
             for parameter in accumulated:
-                stack.enter_context(parameter.register_post_accumulate_grad_hook(take_over))  # type: ignore[no-untyped-call]
-            yield before_call
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(waiting.keep))  # type: ignore[no-untyped-call]
+            yield waiting.before_call
+
+
+class _WaitingGradients:
+    """Makes each two calls of a step allocate as two micro-batches of one optimizer step do.
+
+    The first call's own gradients stay, since they lie between its activations and fragment the cache.
+    """
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._kept: dict[torch.Tensor, torch.Tensor] = {}
+        self._is_first_of_two = False
+
+    def before_call(self) -> None:
+        self._is_first_of_two = not self._is_first_of_two
+        if self._is_first_of_two:
+            self.drop()
+        elif not self._kept:
+            # The step sets its gradients itself, without autograd's accumulation.
+            self._kept = {parameter: torch.empty_like(parameter) for parameter in self._parameters}
+
+    def keep(self, parameter: torch.Tensor) -> None:
+        if parameter.grad is None:
+            return
+        kept = self._kept.setdefault(parameter, parameter.grad)
+        if kept is not parameter.grad and kept.layout == parameter.grad.layout:
+            with torch.no_grad():
+                parameter.grad = kept.copy_(parameter.grad)
+
+    def drop(self) -> None:
+        self._kept.clear()
 
 
 def _bucket_sizes(parameters: list[torch.Tensor]) -> list[int]:
