@@ -125,6 +125,7 @@ def test_whether_deleting_a_checkpoint_allows_a_larger_batch(memfit):
     assert (finding["holder"], finding["device"]) == ('checkpoint["model"]', "cpu")
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="the script needs loader workers to be forked")
 def test_the_reference_classifier(memfit, shared):
     job = shared / "jobs" / "classifier.py"
     whole = ("--gpu", "rtx-4090", "--steps", "all")

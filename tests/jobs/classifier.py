@@ -32,7 +32,8 @@ def block(inputs, outputs, stride):
 
 
 def loader(batch_size, shuffle):
-    return DataLoader(Images(), batch_size, shuffle, num_workers=args.workers, pin_memory=True)
+    workers = {"num_workers": args.workers, "multiprocessing_context": "fork"} if args.workers else {}
+    return DataLoader(Images(), batch_size, shuffle, pin_memory=True, **workers)
 
 
 def train():

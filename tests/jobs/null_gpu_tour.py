@@ -236,7 +236,9 @@ def one_rank():
 def loader_workers():
     held = random(64 * MIB)
     free = torch.cuda.mem_get_info()[0]
-    loader = torch.utils.data.DataLoader(torch.arange(8), batch_size=4, num_workers=2, pin_memory=True)
+    loader = torch.utils.data.DataLoader(
+        torch.arange(8), batch_size=4, num_workers=2, multiprocessing_context="fork", pin_memory=True
+    )
     assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert torch.cuda.mem_get_info()[0] == free
     del held

@@ -21,7 +21,7 @@ def hold_for_ever(_tensor):
 
 
 threading.Thread(target=hold_for_ever, args=(torch.ones(1 << 18),), daemon=True).start()
-for batch in torch.utils.data.DataLoader(data, 64, num_workers=2):
+for batch in torch.utils.data.DataLoader(data, 64, num_workers=2, multiprocessing_context="fork"):
     output = model(batch)
     loss = output.square().mean()
     optimizer.zero_grad()

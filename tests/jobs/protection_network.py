@@ -9,7 +9,8 @@ for host in ("127.0.0.1", "localhost", socket.gethostname()):
     with socket.create_server(("", 0)) as server:
         socket.create_connection((host, server.getsockname()[1]), timeout=20).close()
 
-with multiprocessing.Pool(2) as pool, multiprocessing.Manager() as manager:
+forking = multiprocessing.get_context("fork")
+with forking.Pool(2) as pool, forking.Manager() as manager:
     assert manager.list(pool.map(abs, [-1, -2]))[:] == [1, 2]
 block = shared_memory.SharedMemory(create=True, size=16)
 block.close()

@@ -14,7 +14,19 @@ pub fn tail(path: &Path, probe: &Path) -> io::Result<String> {
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MOST_BYTES)))?;
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes)?;
-    Ok(relevant_lines(&String::from_utf8_lossy(&bytes), &probe.to_string_lossy()))
+    Ok(relevant_lines(&without_leak_reports(&String::from_utf8_lossy(&bytes)), &probe.to_string_lossy()))
+}
+
+/// A trial skips Python's last collection, so extensions such as Triton's list what it left, at length.
+fn without_leak_reports(mut output: &str) -> String {
+    let mut kept = String::new();
+    while let Some((before, report)) = output.split_once("nanobind: leaked ")
+        && let Some((_, after)) = report.split_once("/refleaks.html")
+    {
+        kept.push_str(before);
+        output = after;
+    }
+    kept + output
 }
 
 fn relevant_lines(output: &str, probe: &str) -> String {
@@ -53,5 +65,13 @@ mod tests {
             File \"b.py\", line 2\nValueError: x";
         assert_eq!(relevant_lines(output, "/s/probe"), expected);
         assert_eq!(relevant_lines("10%\r20%\r\ndone\n", "/s/probe"), "20%\ndone");
+    }
+
+    #[test]
+    fn leak_reports_do_not_bury_the_error() {
+        let report =
+            "nanobind: leaked 4 instances!\nnanobind: leaked 1 types!\n - leaked type\nSee x/refleaks.html";
+        let output = format!("KeyError: a\n{report}ValueError: b\n{report}");
+        assert_eq!(without_leak_reports(&output), "KeyError: a\nValueError: b\n");
     }
 }
