@@ -176,6 +176,18 @@ def test_a_timeout_is_no_answer(memfit):
     assert answer["error"]["code"] == "timeout"
 
 
+def test_a_timeout_says_how_far_the_search_got(memfit):
+    job = memfit.script(
+        """
+        import ctypes, sys, time
+        ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1 << 20))
+        time.sleep(600 if int(sys.argv[1]) > 2 else 0)
+        """
+    )
+    answer = memfit.json("fit", *CARD, "--timeout", "8", "--", *job, "{batch}", code=4)
+    assert "A batch of 2 had fitted, and 4 was next" in answer["error"]["message"]
+
+
 def test_an_interrupted_search_leaves_nothing(memfit, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     command = [MEMFIT, "fit", *CARD, "--", *memfit.script("import time; time.sleep(600)"), "{batch}"]

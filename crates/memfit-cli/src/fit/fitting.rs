@@ -208,7 +208,14 @@ impl<'a> Fitting<'a> {
             (None, _) => "running the job".to_owned(),
         });
         let started = Instant::now();
-        let run = self.trials.run(batch, &self.card.null_card(self.budget))?;
+        let run = self.trials.run(batch, &self.card.null_card(self.budget)).map_err(|error| {
+            let timed_out = matches!(error, memfit_launch::Error::Timeout(_));
+            let mut failure = Failure::from(error);
+            if let (true, Some(batch), Some(fitted)) = (timed_out, batch, so_far) {
+                failure.error.message += &format!(". A batch of {fitted} had fitted, and {batch} was next");
+            }
+            failure
+        })?;
         let (fits, failed_in) = match &run.ending {
             Ending::Fitted => (true, None),
             Ending::OutOfMemory(details) => (false, details.phase.clone()),
