@@ -61,3 +61,18 @@ def test_inference_is_cut_short_and_growth_is_a_caveat(memfit):
 def test_an_endless_inference_loop_is_stopped(memfit):
     answer = fit(memfit, "serves", "--batch-size", "{batch}")
     assert 240 <= answer["batch_size"] <= 255 and "stopped-early" in caveat_codes(answer)
+
+
+def test_an_endless_loop_that_piles_up_results_is_stopped_with_its_rate(memfit):
+    answer = fit(memfit, "serves_and_keeps")
+    (message,) = [caveat["message"] for caveat in answer["caveats"] if caveat["code"] == "memory-grows"]
+    assert "64.0 KiB with each call" in message and not answer["coverage"]["completed"]
+
+
+def test_a_slow_decoder_runs_to_its_end(memfit):
+    answer = fit(memfit, "decodes", "--batch-size", "{batch}", flags=["--max", "1"])
+    assert answer["coverage"]["completed"] and answer["peak_allocated_bytes"] > 300 * MIB
+
+
+def test_endless_sampling_between_epochs_is_stopped(memfit):
+    assert {"stopped-early", "no-evaluation"} <= caveat_codes(fit(memfit, "samples_without_end"))

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import time
 
 import torch
 from torch.utils.data import DataLoader
@@ -70,6 +71,14 @@ def evaluates_every_20_steps(optimizer):
         evaluate([torch.zeros(args.batch_size * 10)])
 
 
+def samples_without_end(optimizer):
+    train(loader(), optimizer)
+    with torch.no_grad():
+        for batch in draws():
+            model(batch)
+            time.sleep(0.01)
+
+
 def varying_lengths(optimizer):
     train((torch.zeros(args.batch_size, 1 + step % 3) for step in itertools.count()), optimizer)
 
@@ -85,7 +94,29 @@ def serves():
         evaluate([batch])
 
 
-if args.loop in ("keeps_outputs", "serves"):
+def serves_and_keeps():
+    kept = []
+    for batch in draws():
+        evaluate([batch])
+        kept.append(torch.empty(args.batch_size << 13, dtype=torch.uint8, device="cuda"))
+        time.sleep(0.01)
+
+
+@torch.no_grad()
+def decodes():
+    """Takes longer than a trial waits for a peak that stands."""
+    model.eval()
+    layers = [torch.empty(0, dtype=torch.uint8, device="cuda") for _ in range(16)]
+    # Like a prompt, this needs more than any later call.
+    model(torch.zeros(16))
+    for _ in range(300):
+        model(torch.zeros(1))
+        for index, cache in enumerate(layers):
+            layers[index] = torch.cat([cache, cache.new_empty(1 << 16)])
+        time.sleep(0.06)
+
+
+if args.loop in ("keeps_outputs", "serves", "serves_and_keeps", "decodes"):
     globals()[args.loop]()
 else:
     globals()[args.loop](torch.optim.Adam(model.parameters()))

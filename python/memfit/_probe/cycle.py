@@ -111,16 +111,27 @@ def _before_forward(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict
     memory.check_refusals()
     current = progress()
     if current.is_inference_loop():
+        has_cache = kwargs.get("past_key_values") is not None
+        current.pile_up.on_call(id(module), memory.live_bytes(), memory.bytes_ever_requested(), has_cache)
         current.note_peak(memory.peak_bytes())
         if not loaders.is_iterating() and current.seen_enough_inference():
-            channel.caveat(
-                "stopped-early",
-                "The job was stopped once its peak had stood for a while, so what it does after its "
-                "inference loop was not seen. --steps all runs it to its end.",
-            )
-            ending.stop()
+            current.pile_up.warn()
+            _stop_in_loop()
     shapes = tuple(_shapes((args, kwargs)))
     current.on_forward(id(module), module.training, torch.is_grad_enabled(), shapes)
+    if current.is_exploring() and not torch.is_grad_enabled() and not loaders.is_iterating():
+        current.note_peak(memory.peak_bytes())
+        if current.explored_in_vain():
+            _stop_in_loop()
+
+
+def _stop_in_loop() -> None:
+    channel.caveat(
+        "stopped-early",
+        "The job was stopped once its calls of the model had needed no more for a while, so what it does "
+        "after its inference loop was not seen. --steps all runs it to its end.",
+    )
+    ending.stop()
 
 
 def _hook_backward() -> None:

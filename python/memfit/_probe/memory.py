@@ -112,6 +112,13 @@ def live_bytes() -> int:
     return _statistic(_statistics(_fullest_device()), "requested_bytes", "current") if in_use() else 0
 
 
+def bytes_ever_requested() -> int | None:
+    """None on the pool, which keeps no such count."""
+    if _on_pool():
+        return None
+    return _statistic(_statistics(_fullest_device()), "requested_bytes", "allocated") if in_use() else 0
+
+
 def peak_bytes() -> int:
     return peaks()["peak_requested_bytes"] if in_use() else 0
 

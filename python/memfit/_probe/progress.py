@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from . import channel
+from .growth import PileUp
 
 STEPS_AFTER_EVALUATION = 2
 # Optimizer state appears in step 2, and step 3 is the first to start from a settled cache.
@@ -25,7 +26,8 @@ BATCHES_PER_STEP_UNSEEN = 400
 EXPLORING_FACTOR = 12
 EXPLORING_SECONDS = 15.0
 # An inference loop with no data loader stops once its peak has stood for this many calls and seconds.
-QUIET_INFERENCE = ((0, 15.0), (200, 3.0))
+QUIET_SECONDS = 15.0
+QUIET_INFERENCE = ((0, QUIET_SECONDS), (200, 3.0))
 NEGLIGIBLE_RISE = 0.001
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -58,11 +60,13 @@ class Progress:
         self.shapes_varied = False
         self.step_of_evaluation: int | None = None
         self.evaluated_untrained = False
+        self.pile_up = PileUp()
 
         self._steps: Counter[int] = Counter()
         self._trained_models: set[int] = set()
         self._shapes: dict[Hashable, set[Shapes]] = {}
         self._first_step_time = 0.0
+        self._untrained_since: float | None = None
         self._peak = _Peak(0, 0, 0, time.monotonic())
 
     @property
@@ -108,6 +112,7 @@ class Progress:
     def on_backward(self) -> None:
         self.backwards += 1
         self.phase = "the backward pass"
+        self._untrained_since = None
         if self.backwards == 1:
             self._first_step_time = time.monotonic()
 
@@ -144,8 +149,22 @@ class Progress:
         return self.steps_wanted is not None and not self.has_optimizer and self.backwards == 0
 
     def note_peak(self, peak_bytes: int) -> None:
-        if peak_bytes > self._peak.bytes * (1 + NEGLIGIBLE_RISE):
+        if peak_bytes <= self._peak.bytes * (1 + NEGLIGIBLE_RISE):
+            return
+        if self.is_inference_loop() and self.pile_up.explains_rise(peak_bytes):
+            self._peak = self._peak._replace(bytes=peak_bytes)
+        else:
             self._peak = _Peak(peak_bytes, self.steps, self.forwards, time.monotonic())
+
+    def is_exploring(self) -> bool:
+        """Training has been seen, and the trial goes on only in the hope of an evaluation."""
+        trained_enough = self.steps_wanted is not None and self.steps >= self.steps_wanted
+        return trained_enough and self.step_of_evaluation is None
+
+    def explored_in_vain(self) -> bool:
+        """Asked at each call with no graph. A loop of those, such as sampling, can take hours."""
+        self._untrained_since = self._untrained_since or time.monotonic()
+        return time.monotonic() - max(self._untrained_since, self._peak.time) > QUIET_SECONDS
 
     def seen_enough_inference(self) -> bool:
         """A loop may end in its largest step, such as a decoder, so it gets a long while to do so."""
@@ -154,6 +173,9 @@ class Progress:
             return False
         if self.horizon is not None:
             return self.forwards >= self.horizon["forwards"]
+        if self.pile_up.is_seen:
+            # If the loop ends soon, its whole pile counts.
+            return seconds >= QUIET_SECONDS
         return any(calls >= least_calls and seconds >= least for least_calls, least in QUIET_INFERENCE)
 
     def horizon_for_later_trials(self, stopped: bool) -> dict[str, int]:
