@@ -146,6 +146,8 @@ fn growth_is_told_beside_the_verdict() {
     explanation.findings[0].full_at_step = Some(40);
     let text = report(&explanation).text();
     assert!(text.lines().nth(1).unwrap().contains("would fill the card at about step 40"), "{text}");
+    explanation.findings[0].device = Device::Host;
+    assert!(report(&explanation).text().contains("would fill RAM at about step 40"));
 }
 
 #[test]

@@ -133,9 +133,11 @@ pub fn lead(explanation: &Explanation) -> String {
         sentences
             .push(format!("The largest part is {largest}, at {} of the tensors.", percent(bytes, tensors)));
     }
-    if let Some(step) = explanation.findings.iter().filter_map(|finding| finding.full_at_step).min() {
+    let filling =
+        explanation.findings.iter().filter_map(|finding| Some((finding.full_at_step?, room(finding))));
+    if let Some((step, room)) = filling.min() {
         // This matters more than the make-up of a peak that will not last.
-        sentences = vec![format!("Memory keeps growing, and would fill the card at about step {step}.")];
+        sentences = vec![format!("Memory keeps growing, and would fill {room} at about step {step}.")];
     }
     let best = explanation.findings.iter().rev().max_by_key(|finding| finding.peak_saving_bytes);
     let count = text::counted(explanation.findings.len() as u64, "finding");
@@ -211,10 +213,16 @@ pub fn holding(finding: &Finding) -> String {
     format!("{} {preposition} {}", Size(finding.bytes), finding.device)
 }
 
+fn room(finding: &Finding) -> &'static str {
+    if finding.device == Device::Host { "RAM" } else { "the card" }
+}
+
 /// What was seen. The recorder's own wording for growth cannot know the card.
 pub fn message(finding: &Finding) -> String {
     match finding.full_at_step.filter(|step| !finding.message.contains(&format!("step {step}"))) {
-        Some(step) => format!("{} At this rate the card is full at about step {step}.", finding.message),
+        Some(step) => {
+            format!("{} At this rate {} is full at about step {step}.", finding.message, room(finding))
+        }
         None => finding.message.clone(),
     }
 }
