@@ -192,7 +192,8 @@ def test_an_interrupted_search_leaves_nothing(memfit, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     command = [MEMFIT, "fit", *CARD, "--", *memfit.script("import time; time.sleep(600)"), "{batch}"]
     search = subprocess.Popen(command, cwd=memfit.folder, env={**os.environ, "TMPDIR": str(scratch)})
-    while not any(scratch.glob("**/run-2")):
+    # Unlike a glob, a walk passes over folders that the search removes meanwhile.
+    while not any("run-2" in folders for _, folders, _ in os.walk(scratch)):
         with pytest.raises(subprocess.TimeoutExpired):
             search.wait(0.05)
     search.send_signal(signal.SIGINT)
