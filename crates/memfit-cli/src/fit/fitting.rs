@@ -212,7 +212,10 @@ impl<'a> Fitting<'a> {
             let timed_out = matches!(error, memfit_launch::Error::Timeout(_));
             let mut failure = Failure::from(error);
             if let (true, Some(batch), Some(fitted)) = (timed_out, batch, so_far) {
-                failure.error.message += &format!(". A batch of {fitted} had fitted, and {batch} was next");
+                failure.error.message = format!(
+                    "{}. A batch of {fitted} had fitted, and {batch} was next",
+                    failure.error.message
+                );
             }
             failure
         })?;
