@@ -18,17 +18,20 @@ _Word = Union[str, int, float, "os.PathLike[str]"]
 
 
 class FitError(RuntimeError):
-    """There is no answer. `code` is as in the JSON, and `output` the end of what a failed job printed."""
+    """There is no answer. `code` and `caveats` are as in the JSON, and `output` is the end of the job's."""
 
-    def __init__(self, message: str, code: str = "", output: str | None = None) -> None:
+    def __init__(
+        self, message: str, code: str = "", output: str | None = None, caveats: tuple[Caveat, ...] = ()
+    ) -> None:
         super().__init__(f"{message}\n\n{output}" if output else message)
-        self.code, self.output = code, output
+        self.code, self.output, self.caveats = code, output, caveats
 
 
 @dataclass(frozen=True)
 class Caveat:
     code: str
     message: str
+    severity: str
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,11 @@ class Outcome:
     peak_reserved_bytes: int | None = None
     host_peak_bytes: int | None = None
     shortfall_bytes: int | None = None
+    verdict: str | None = None
+    provisional: bool = False
+    reasons: tuple[str, ...] = ()
+    coverage: Coverage | None = None
+    caveats: tuple[Caveat, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,20 +105,17 @@ class FitResult(Outcome):
     """Its fields are the keys of `memfit fit --json`, with `cards` or `variants` for a table."""
 
     gpu: str | None = None
-    verdict: str | None = None
     searched: str | None = None
     limited_by: str | None = None
     budget_bytes: int | None = None
     world_size: int | None = None
     peak_at: PeakAt | None = None
-    coverage: Coverage | None = None
     trials: tuple[Trial, ...] = ()
     advice: tuple[Advice, ...] = ()
     plan: Plan | None = None
     cards: tuple[FitResult, ...] = ()
     variants: tuple[FitResult, ...] = ()
     values: Mapping[str, str] = field(default_factory=dict)
-    caveats: tuple[Caveat, ...] = ()
     _json: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -142,15 +147,15 @@ class FitResult(Outcome):
             cells.append([label, _result(self.plan), _size(self.plan.peak_allocated_bytes), ""])
         return [heading, *cells]
 
-    def _limit(self) -> list[str]:
-        is_partial = self.fits and self.coverage is not None and not self.coverage.whole_run
-        return ["memfit saw only part of the run."] if is_partial else []
+    def _first_line(self) -> list[str]:
+        opening = "Provisional" if self.provisional else "Cannot run"
+        return [f"{opening}: {'; '.join(self.reasons)}."] if self.reasons else []
 
     def __repr__(self) -> str:
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        lines = [*self._limit(), *lines, *(f"- {caveat.message}" for caveat in self.caveats)]
+        lines = [*self._first_line(), *lines, *(f"- {caveat.message}" for caveat in self.caveats)]
         return "\n".join("".join(it if it.isprintable() else "\ufffd" for it in line) for line in lines)
 
     def _repr_html_(self) -> str:
@@ -162,7 +167,7 @@ class FitResult(Outcome):
             f"<tr>{row}</tr>" for row in (tagged("th", heading), *(tagged("td", it) for it in rows))
         )
         caveats = tagged("li", [caveat.message for caveat in self.caveats])
-        return f"{tagged('p', self._limit())}<table>{table}</table><ul>{caveats}</ul>"
+        return f"{tagged('p', self._first_line())}<table>{table}</table><ul>{caveats}</ul>"
 
 
 _NESTED: dict[str, type] = {
@@ -191,9 +196,11 @@ def _size(size: int | None) -> str:
 
 
 def _result(outcome: Outcome) -> str:
-    if outcome.fits:
-        return "fits" if outcome.batch_size is None else str(outcome.batch_size)
-    return "the job fails" if outcome.shortfall_bytes is None else f"{_size(outcome.shortfall_bytes)} short"
+    if outcome.verdict == "cannot-run":
+        return "cannot run"
+    size = "fits" if outcome.batch_size is None else str(outcome.batch_size)
+    result = size if outcome.fits else f"{_size(outcome.shortfall_bytes)} short"
+    return f"{result} (provisional)" if outcome.provisional else result
 
 
 def _flags(name: str, value: Any) -> list[str]:
@@ -236,6 +243,7 @@ def fit(
     except ValueError:
         raise FitError(f"memfit gave no answer: {ended.stderr.decode(errors='replace').strip()}") from None
     if "error" in answer:
-        raise FitError(answer["error"]["message"], answer["error"]["code"], answer["error"].get("output"))
+        error = answer["error"]
+        raise FitError(error["message"], error["code"], error.get("output"), _typed(Caveat, answer["caveats"]))
     result: FitResult = _typed(FitResult, answer)
     return result

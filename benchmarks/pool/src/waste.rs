@@ -3,7 +3,7 @@
 //! Each trace is played from empty through the pool's imaginary backing, and through memfit's model of
 //! PyTorch's allocator, with default and with expandable segments. "With room" is the most held on an endless
 //! card. "Full card" is the smallest card on which the trace runs, where PyTorch releases its cache and the pool
-//! moves idle pages. Snapshots do not mark their steps, so map calls are counted for the whole trace: as it
+//! moves idle pages. Its pages are those of that card. Snapshots do not mark their steps, so map calls are counted for the whole trace: as it
 //! first runs, and when it is repeated for the third time. PyTorch's are the times that it grows.
 
 use memfit_analysis::caching::CachingAllocator;
@@ -60,8 +60,8 @@ fn pytorch_smallest(job: &Job, expandable: bool) -> u64 {
 }
 
 /// Also gives the peaks of what was live and needed as recorded, and of what was needed over all repeats.
-fn pool(job: &Job, limit: Limit) -> (Outcome, [usize; 3]) {
-    let pool = Pool::imaginary();
+fn pool(job: &Job, limit: Limit, card_bytes: usize) -> (Outcome, [usize; 3]) {
+    let pool = Pool::imaginary_card(card_bytes);
     pool.on_leak(|_| ());
     pool.set_limit(limit).unwrap();
     let (mut addresses, mut left, mut recorded) =
@@ -85,8 +85,9 @@ fn pool(job: &Job, limit: Limit) -> (Outcome, [usize; 3]) {
 pub fn print(jobs: &[Job]) {
     let (mut wastes, mut calls) = (Vec::new(), Vec::new());
     for job in jobs {
-        let (roomy, [live, needed, needed_over_repeats]) = pool(job, Limit::None);
-        let (tight, _) = pool(job, Limit::Bytes(needed_over_repeats));
+        let (_, [card_bytes, ..]) = pool(job, Limit::None, 0);
+        let (roomy, [live, needed, needed_over_repeats]) = pool(job, Limit::None, card_bytes);
+        let (tight, _) = pool(job, Limit::Bytes(needed_over_repeats), card_bytes);
         let (default, expandable) = (pytorch(job, false), pytorch(job, true));
         let full = [pytorch_smallest(job, false), pytorch_smallest(job, true), needed as u64];
         let with_room = [&default, &expandable, &roomy].map(|outcome| outcome.peak_bytes);

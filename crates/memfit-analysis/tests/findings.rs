@@ -107,7 +107,7 @@ impl Job {
         };
         let block = |(address, bytes)| json!({"device": HOST, "address": address, "bytes": bytes, "block_bytes": bytes, "stream": 0});
         let header = json!({
-            "framework": "torch", "on_cuda": false, "completed": true, "saw_every_object": true,
+            "framework": "torch", "allocator_settings": "PYTORCH_ALLOC_CONF=", "on_cuda": false, "completed": true, "saw_every_object": true,
             "position": self.events.len(), "modules": ["", "model"], "segments": [],
             "stacks": (0..=BACKWARD).map(stack).collect::<Vec<_>>(),
             "labels": (0..=BACKWARD).map(label).collect::<Vec<_>>(),

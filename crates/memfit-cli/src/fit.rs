@@ -2,10 +2,11 @@
 
 use memfit_engine::fit::{Request, fit};
 use memfit_engine::{Failure, Job};
+use memfit_report::{Text, judged_to_json};
 
 use crate::exit::Exit;
 use crate::job::{CardArguments, DeviceArguments, ExtentArguments, JobArguments};
-use crate::output::{Format, Terminal};
+use crate::output::{self, Format, Terminal};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  memfit fit --gpu rtx-4090 -- python train.py --batch-size {batch}\n  \
@@ -81,7 +82,7 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let request =
         Request { fraction, extent, min, max, multiple_of, vary, confirm, advise, explain: !format.json };
     let job = Job { search: arguments.search.clone(), ..arguments.job.job(&arguments.card, device) };
-    let (report, caveats) = fit(&job, &request, &Terminal::default())?;
-    format.answer(&report, &caveats);
-    Ok(Exit::of_check(report.fits()))
+    let report = fit(&job, &request, &Terminal::default())?;
+    output::print(&if format.json { judged_to_json(&report) + "\n" } else { report.text() });
+    Ok(Exit::of_check(report.judgement().fits))
 }

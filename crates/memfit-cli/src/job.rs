@@ -20,7 +20,7 @@ pub struct CardArguments {
     /// The card's size, or with --device cpu the RAM, such as 8GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     memory: Option<u64>,
-    /// The RAM of the machine that will run the job [default: it is reported, and limits nothing]
+    /// The RAM of the machine that will run the job [default: the instance's, or this machine's for its own card]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     host_memory: Option<u64>,
     /// The allowance for the CUDA context and libraries [default: the card's estimate]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use memfit_engine::{Failure, Progress, TrialRow, largest_fit};
-use memfit_protocol::Caveat;
+use memfit_protocol::caveat::{Caveat, Severity};
 use memfit_report::{Text, text, to_json};
 use serde::Serialize;
 
@@ -32,6 +32,10 @@ impl Format {
         if let Some(output) = failure.error.output.as_deref().filter(|output| !output.is_empty()) {
             let _ = writeln!(stderr(), "{}\n", text::printable(output));
         }
+        // Before the error, which stays the last line.
+        let telling =
+            failure.caveats.iter().filter(|it| matches!(it.severity, Severity::Fatal | Severity::Unseen));
+        telling.for_each(|caveat| note(&caveat.message));
         note(&failure.error.message);
         if self.json {
             let mut keys = serde_json::json!({"error": failure.error});
@@ -39,7 +43,7 @@ impl Format {
                 keys["largest_fitted"] = largest_fit(trials).and_then(|trial| trial.batch_size).into();
                 keys["trials"] = serde_json::json!(trials);
             }
-            let _ = writeln!(stdout(), "{}", to_json(&keys, &[]));
+            let _ = writeln!(stdout(), "{}", to_json(&keys, &failure.caveats));
         }
     }
 }

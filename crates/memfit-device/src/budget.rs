@@ -17,6 +17,12 @@ impl Budget {
         ((self.memory_bytes as f64 * self.fraction) as u64).saturating_sub(self.overhead_bytes)
     }
 
+    /// For what a run turns out to keep outside its allocator.
+    #[must_use]
+    pub fn with_more_overhead(self, bytes: u64) -> Self {
+        Self { overhead_bytes: self.overhead_bytes.saturating_add(bytes), ..self }
+    }
+
     /// The same card with no margin.
     #[must_use]
     pub fn whole_card(self) -> Self {

@@ -1,32 +1,43 @@
 //! Python: assignments, the entries of dictionaries that are assigned, and keyword arguments.
 
+use std::rc::Rc;
+
 use tree_sitter::{Node, Parser};
 
-use crate::{Error, Place, Shorthand, within};
+use crate::listing::{Listing, check_levels};
+use crate::{Error, Place, Shorthand};
 
 /// The parser reads on past what it does not understand, and Python itself will name a real error.
-pub fn places(text: &str) -> Result<Vec<Place>, Error> {
+pub fn list(text: &str, listing: &mut Listing) -> Result<(), Error> {
     let invalid = |reason: String| Error::Invalid { format: "Python", reason };
     let mut parser = Parser::new();
     parser.set_language(&tree_sitter_python::LANGUAGE.into()).map_err(|error| invalid(error.to_string()))?;
     let tree = parser.parse(text, None).ok_or_else(|| invalid("it could not be read".to_owned()))?;
-    let mut reader = Reader { text, places: Vec::new() };
+    let mut reader = Reader { text, listing };
     // A long sum nests too deeply for recursion.
-    let mut waiting = vec![(tree.root_node(), Vec::new())];
+    let mut waiting = vec![(tree.root_node(), Rc::default())];
     while let Some((node, scope)) = waiting.pop() {
-        let scope = reader.read(node, scope);
-        waiting.extend(parts(node).into_iter().map(|part| (part, scope.clone())));
+        let scope = reader.read(node, scope)?;
+        waiting.extend(parts(node).into_iter().map(|part| (part, Rc::clone(&scope))));
     }
-    Ok(reader.places)
+    Ok(())
 }
 
 fn parts(node: Node) -> Vec<Node> {
     node.named_children(&mut node.walk()).filter(|part| !part.is_extra()).collect()
 }
 
+/// Of a call, each with its value.
+fn keyword_arguments(call: Node) -> impl Iterator<Item = (Node, Node)> {
+    let arguments = call.child_by_field_name("arguments").map(parts).unwrap_or_default().into_iter();
+    arguments
+        .filter(|it| it.kind() == "keyword_argument")
+        .filter_map(|it| Some((it, it.child_by_field_name("value")?)))
+}
+
 struct Reader<'a> {
     text: &'a str,
-    places: Vec<Place>,
+    listing: &'a mut Listing,
 }
 
 impl<'a> Reader<'a> {
@@ -38,70 +49,75 @@ impl<'a> Reader<'a> {
         node.child_by_field_name(name).map_or("", |field| self.spelt(field))
     }
 
-    /// Gives the scope of what is inside.
-    fn read(&mut self, node: Node, scope: Vec<String>) -> Vec<String> {
-        let child = |name| node.child_by_field_name(name);
-        match (node.kind(), child("left"), child("right"), child("value")) {
-            ("function_definition" | "class_definition", ..) => {
-                return within(&scope, self.field(node, "name"));
-            }
-            ("assignment", Some(target), Some(value), _) => self.assign(target, value, &scope),
-            ("default_parameter" | "typed_default_parameter", _, _, Some(value)) => {
-                self.add(within(&scope, self.field(node, "name")), value, Shorthand::Argument);
-            }
-            ("keyword_argument", _, _, Some(value)) => {
-                let call = node.parent().and_then(|list| list.parent());
-                let callee = call.map_or("", |call| self.field(call, "function")).rsplit('.').next();
-                let path = within(&within(&scope, callee.unwrap_or_default()), self.field(node, "name"));
-                self.add(path, value, Shorthand::Argument);
-            }
-            _ => {}
-        }
-        scope
+    fn named(&mut self, path: &[String], node: Node) -> Result<Vec<String>, Error> {
+        self.listing.within(path, self.field(node, "name"))
     }
 
-    fn assign(&mut self, target: Node, mut value: Node, scope: &[String]) {
-        while let Some(inner) = value.child_by_field_name("right").filter(|_| value.kind() == "assignment") {
-            value = inner;
-        }
-        match (target.kind(), value.kind()) {
-            ("pattern_list" | "tuple_pattern", "expression_list" | "tuple") => {
-                parts(target)
-                    .into_iter()
-                    .zip(parts(value))
-                    .for_each(|(target, value)| self.assign(target, value, scope));
+    /// Gives the scope of what is inside.
+    fn read(&mut self, node: Node, scope: Rc<[String]>) -> Result<Rc<[String]>, Error> {
+        let child = |name| node.child_by_field_name(name);
+        match node.kind() {
+            "function_definition" | "class_definition" => return self.named(&scope, node).map(Rc::from),
+            "assignment" if let Some((target, value)) = child("left").zip(child("right")) => {
+                self.assign(target, value, &scope, 0)?;
             }
-            ("identifier" | "attribute" | "subscript", _) => {
-                let name = self.spelt(target).replace('[', ".").replace([']', '"', '\''], "");
-                let path: Vec<String> =
-                    scope.iter().cloned().chain(name.split('.').map(str::to_owned)).collect();
-                self.add(path.clone(), value, Shorthand::Assignment);
-                // `config = dict(batch=8)` reads as the dictionary that it makes.
-                let arguments = value.child_by_field_name("arguments").map(parts).unwrap_or_default();
-                for argument in arguments.into_iter().filter(|it| it.kind() == "keyword_argument") {
-                    if let Some(value) = argument.child_by_field_name("value") {
-                        let place = self.place(within(&path, self.field(argument, "name")), value, None);
-                        self.places.push(place);
-                    }
+            "default_parameter" | "typed_default_parameter" if let Some(value) = child("value") => {
+                let path = self.named(&scope, node)?;
+                self.add(path, value, Shorthand::Argument)?;
+            }
+            "call" => {
+                for (argument, value) in keyword_arguments(node) {
+                    let callee = self.field(node, "function").rsplit('.').next().unwrap_or_default();
+                    let path = self.listing.within(&scope, callee)?;
+                    let path = self.named(&path, argument)?;
+                    self.add(path, value, Shorthand::Argument)?;
                 }
             }
             _ => {}
         }
+        Ok(scope)
     }
 
-    fn add(&mut self, path: Vec<String>, value: Node, shorthand: Shorthand) {
+    fn assign(&mut self, target: Node, value: Node, scope: &[String], level: usize) -> Result<(), Error> {
+        check_levels(level)?;
+        match (target.kind(), value.kind()) {
+            (_, "assignment") if let Some(inner) = value.child_by_field_name("right") => {
+                self.assign(target, inner, scope, level + 1)
+            }
+            ("pattern_list" | "tuple_pattern", "expression_list" | "tuple") => (parts(target).into_iter())
+                .zip(parts(value))
+                .try_for_each(|(target, value)| self.assign(target, value, scope, level + 1)),
+            ("identifier" | "attribute" | "subscript", _) => {
+                let name = self.spelt(target).replace('[', ".").replace([']', '"', '\''], "");
+                let path = name
+                    .split('.')
+                    .try_fold(scope.to_vec(), |path, part| self.listing.within(&path, part))?;
+                // `config = dict(batch=8)` reads as the dictionary that it makes.
+                for (argument, value) in keyword_arguments(value) {
+                    let path = self.named(&path, argument)?;
+                    self.place(path, value, None)?;
+                }
+                self.add(path, value, Shorthand::Assignment)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn add(&mut self, path: Vec<String>, value: Node, shorthand: Shorthand) -> Result<(), Error> {
         if value.kind() != "dictionary" {
-            return self.places.push(self.place(path, value, Some(shorthand)));
+            return self.place(path, value, Some(shorthand));
         }
         for pair in parts(value) {
             if let Some(value) = pair.child_by_field_name("value") {
-                self.add(within(&path, self.field(pair, "key").trim_matches(['"', '\''])), value, shorthand);
+                let path = self.listing.within(&path, self.field(pair, "key").trim_matches(['"', '\'']))?;
+                self.add(path, value, shorthand)?;
             }
         }
+        Ok(())
     }
 
-    fn place(&self, path: Vec<String>, value: Node, shorthand: Option<Shorthand>) -> Place {
+    fn place(&mut self, path: Vec<String>, value: Node, shorthand: Option<Shorthand>) -> Result<(), Error> {
         let text = (value.kind() == "string").then(|| self.spelt(value).trim_matches(['"', '\'']).to_owned());
-        Place { path, range: value.byte_range(), text, shorthand, ..Place::default() }
+        self.listing.add(Place { path, range: value.byte_range(), text, shorthand, ..Place::default() })
     }
 }

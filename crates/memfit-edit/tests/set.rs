@@ -31,7 +31,11 @@ fn yaml() {
         ("train:\n  size: ‹\"auto\"› # note\n", "64"),
         ("train:\n  size: ‹'it''s # \"'› # 'note'\n", "64"),
         ("train:\n  size: ‹'8'›\n", "\"64\""),
-        ("train:\n  size:‹ |\n    8›\n  other: 1\n", " 64"),
+        ("train:\n  size: ‹|\n    8›\n  other: 1\n", "64"),
+        ("train:\n  size: ‹!!float 1e-4›\n", "!!float 64"),
+        ("train:\n  size: ‹!!str 8›\n", "\"64\""),
+        ("train:\n  size: ‹!!python/name:os.system ''›\n", "64"),
+        ("train:\n  layers: [1,\n2]\n  note: \"a\nb\"\n  size: ‹8›\n", "64"),
         ("base: &base\n  size: 8\ntrain:\n  ‹›<<: *base\n", "\"size\": 64\n  "),
         ("base: &base\n  size: 8\ntrain:\n  <<: *base\n  size: ‹9›\n", "64"),
         ("a: &a {size: 8}\nb: &b {<<: *a}\ntrain: {‹›<<: [*b]}\n", "\"size\": 64, "),
@@ -44,7 +48,12 @@ fn yaml() {
 
 #[test]
 fn json_and_toml() {
-    changes("a.json", "{\n\t\"é\": NaN, // note\n\t\"train\": {\"size\": ‹\"auto\"›,}}", "train.size", "64");
+    changes(
+        "a.json",
+        "{\n\t\"é\": [NaN,-Infinity, \"NaN\"], // a \" note\n\t\"train\": {\"size\": ‹\"auto\"›,}}",
+        "train.size",
+        "64",
+    );
     changes("a.toml", "size = 1 # é\n[train]\nsize = ‹1_0› # note\n", "train.size", "64");
     changes("a.toml", "[[runs]]\nsize = 1\n[[runs]]\ndata = { size = ‹2› }\n", "runs.1.data.size", "64");
 }
@@ -69,7 +78,7 @@ fn python() {
 
 #[test]
 fn a_notebooks_cell() {
-    let saved = r#"{"cells": [{"cell_type": "markdown", "source": "size = 0"},
+    let saved = r#"{"cells": [{"cell_type": "markdown", "source": "size = 0", "outputs": [NaN]},
         {"cell_type": "code", "source": ["%env size=1\n", "!echo 'é\n", "size = 8\n"]},
         {"cell_type": "code", "source": "size = 9"}]}"#;
     assert!(set("a.ipynb", saved, "size@1.3", "64").contains(r#""%env size=1\n!echo 'é\nsize = 64\n""#));
@@ -88,7 +97,7 @@ fn a_value_is_never_code() {
         ("!!python/object:os.x", r#""!!python/object:os.x""#),
         ("007", r#""007""#),
         ("\"12\"", r#""12""#),
-        ("-1.5e3", "-1.5e3"),
+        ("-1.5e+3", "-1.5e+3"),
     ] {
         assert_eq!(set("a.py", "a = 1\n", "a", value), format!("a = {spelt}\n"));
         assert_eq!(set("a.yaml", "a: 1\n", "a", value), format!("a: {spelt}\n"));
@@ -97,6 +106,19 @@ fn a_value_is_never_code() {
         [set("a.py", "a = 1", "a", "true"), set("a.toml", "a = 1", "a", "True")],
         ["a = True", "a = true"]
     );
+}
+
+#[test]
+fn a_number_is_spelt_as_each_reader_takes_it() {
+    for (typed, in_yaml, elsewhere) in
+        [("1e-4", "1.0e-4", "1e-4"), ("2E5", "2.0e+5", "2e5"), ("-.5", "-0.5", "-0.5"), ("3.", "3.0", "3.0")]
+    {
+        assert_eq!(set("a.yaml", "a: 1", "a", typed), format!("a: {in_yaml}"));
+        assert_eq!(set("a.toml", "a = 1", "a", typed), format!("a = {elsewhere}"));
+    }
+    for text in [".", "e5", "1e", "1.2.3", "-"] {
+        assert_eq!(set("a.yaml", "a: 1", "a", text), format!("a: \"{text}\""));
+    }
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use memfit_device::{Budget, Card, CardFile, GIB, Instance, LocalCard, Size};
-use memfit_launch::{CardSpec, MAX_DEVICES};
+use memfit_device::{Budget, Card, CardFile, Instance, LocalCard, MIB, Size};
+use memfit_launch::{CardSpec, MAX_DEVICES, Run, Stray};
 use memfit_protocol::{Caveat, Ranks, caveat};
 
 use crate::calibrate::TOLERANCE;
@@ -13,8 +13,9 @@ use crate::failure::Failure;
 pub const HOST_NAME: &str = "cpu";
 /// Lends its architecture when only `--memory` is given and there is no local card.
 const ASSUMED_CARD: &str = "rtx-4090";
-/// An estimate of what NCCL keeps on each card, outside PyTorch's allocator.
-const NCCL_ALLOWANCE: u64 = GIB;
+/// What a context takes more when it loads every kernel at its start, as `CUDA_MODULE_LOADING=EAGER` has it do. Six
+/// such runs in itu-rad/GPUMemNet show 1,429 MiB, where the table has 550.
+const EVERY_KERNEL: u64 = 900 * MIB;
 
 #[derive(Clone)]
 pub struct CardChoice {
@@ -36,10 +37,29 @@ pub struct ChosenCard {
     /// The ranks of the job, each of which has such a card.
     pub world_size: u32,
     pub instance: Option<&'static Instance>,
-    /// The RAM of the machine, where that is a limit.
-    pub host_memory_bytes: Option<u64>,
+    pub host_memory: Option<HostMemory>,
+    /// `--overhead` stands for NCCL's buffers too.
+    has_given_overhead: bool,
     workspace_bytes: Option<u64>,
     devices: u32,
+}
+
+/// The RAM of the machine that will run the job.
+#[derive(Clone, Copy)]
+pub enum HostMemory {
+    Given(u64),
+    Of(&'static Instance),
+    /// What is available beside the local card.
+    Local(u64),
+}
+
+impl HostMemory {
+    pub fn bytes(self) -> u64 {
+        match self {
+            Self::Given(bytes) | Self::Local(bytes) => bytes,
+            Self::Of(instance) => instance.host_bytes(),
+        }
+    }
 }
 
 /// A card, before the flags that change it.
@@ -124,16 +144,16 @@ impl CardChoice {
         } else if card.total_is_estimated {
             caveats.push(caveat::total_estimated(&card.name));
         }
-        let context = Size(card.overhead_bytes);
-        match (self.overhead, ranks) {
-            (Some(overhead), _) => card.overhead_bytes = overhead,
-            (None, None) if has_measured_overhead => {}
-            (None, None) => caveats.push(caveat::overhead_estimated(context)),
-            (None, Some(_)) => {
-                card.overhead_bytes += NCCL_ALLOWANCE;
-                caveats.push(caveat::overhead_with_nccl(context, Size(NCCL_ALLOWANCE)));
-            }
+        if let Some(overhead) = self.overhead {
+            card.overhead_bytes = overhead;
+        } else if !has_measured_overhead {
+            card.overhead_bytes += eager_loading_bytes();
+            caveats.push(caveat::overhead_estimated(Size(card.overhead_bytes)));
         }
+        let beside_card = || free_bytes.and_then(|_| memfit_launch::pool::available_ram_bytes());
+        let host_memory = (self.host_memory.map(HostMemory::Given))
+            .or(instance.map(HostMemory::Of))
+            .or_else(|| beside_card().map(HostMemory::Local));
         caveats.extend(ranks.map(|ranks| caveat::one_rank(ranks.world_size)));
         let for_ranks = ranks.map_or(1, |ranks| ranks.ranks_per_node.min(MAX_DEVICES as u32));
         let devices = self.gpu_count.or(instance.map(|instance| instance.count)).unwrap_or(for_ranks);
@@ -144,7 +164,8 @@ impl CardChoice {
             caveats,
             world_size,
             instance,
-            host_memory_bytes: self.host_memory,
+            host_memory,
+            has_given_overhead: self.overhead.is_some(),
             workspace_bytes: self.workspace,
             devices,
         })
@@ -174,11 +195,22 @@ impl CardChoice {
             caveats: Vec::new(),
             world_size: 1,
             instance: None,
-            host_memory_bytes: self.host_memory,
+            host_memory: self.host_memory.map(HostMemory::Given),
+            has_given_overhead: true,
             workspace_bytes: None,
             devices: 1,
         })
     }
+}
+
+fn eager_loading_bytes() -> u64 {
+    let is_eager = std::env::var_os("CUDA_MODULE_LOADING").is_some_and(|it| it.eq_ignore_ascii_case("eager"));
+    if is_eager { EVERY_KERNEL } else { 0 }
+}
+
+pub fn stray_caveat(Stray { rank, device, bytes }: Stray, total_bytes: u64, has_room: bool) -> Caveat {
+    let words = if has_room { caveat::wrong_device } else { caveat::wrong_device_overflows };
+    words(rank, Size(bytes), device, Size(total_bytes))
 }
 
 impl ChosenCard {
@@ -189,13 +221,36 @@ impl ChosenCard {
 
     /// Another card for the same job.
     pub fn in_place(&self, mut card: Card) -> Self {
-        card.overhead_bytes += if self.world_size > 1 { NCCL_ALLOWANCE } else { 0 };
-        Self { card, free_bytes: None, caveats: Vec::new(), instance: None, ..*self }
+        card.overhead_bytes += eager_loading_bytes();
+        let host_memory = self.host_memory.filter(|it| matches!(it, HostMemory::Given(_)));
+        Self {
+            card,
+            free_bytes: None,
+            caveats: Vec::new(),
+            instance: None,
+            host_memory,
+            has_given_overhead: false,
+            ..*self
+        }
     }
 
-    pub fn for_trace(&self) -> memfit_trace::Card {
+    /// `nccl_bytes` is what a run showed NCCL to take.
+    pub fn for_trace(&self, nccl_bytes: u64) -> memfit_trace::Card {
         let Card { name, overhead_bytes, .. } = self.card.clone();
-        memfit_trace::Card { name, total_bytes: self.room(), overhead_bytes }
+        memfit_trace::Card { name, total_bytes: self.room(), overhead_bytes: overhead_bytes + nccl_bytes }
+    }
+
+    /// What one card gets if each other rank of the node strays as `run` did, with a context of its own there.
+    pub fn strays_bytes(&self, run: &Run) -> u64 {
+        let others = u64::from(run.off_card.ranks.max(2) - 1);
+        run.stray.map_or(0, |stray| others * (stray.bytes + self.card.overhead_bytes))
+    }
+
+    /// Judges by the tensors of `own`, a run of the rank whose card it is, with no trial on the fuller card.
+    pub fn caveat_on_strays(&self, run: &Run, own: &Run) -> Option<Caveat> {
+        let (total, beside) = (self.strays_bytes(run), self.card.overhead_bytes + own.nccl_bytes);
+        let has_room = total + beside + own.peaks.peak_allocated_bytes <= self.room();
+        run.stray.map(|stray| stray_caveat(stray, total, has_room))
     }
 
     pub fn budget(&self, fraction: f64) -> Result<Budget, Failure> {
@@ -228,6 +283,7 @@ impl ChosenCard {
             workspace_bytes: self.workspace_bytes,
             devices: self.devices,
             overcommit: false,
+            charges_nccl: !self.has_given_overhead,
         }
     }
 

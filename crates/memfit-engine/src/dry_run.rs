@@ -22,13 +22,12 @@ pub fn dry_run(job: &Job, progress: &dyn Progress) -> Result<ExitStatus, Failure
                 card.card.name,
                 Size(run.peaks.peak_allocated_bytes),
                 Size(run.peaks.peak_reserved_bytes),
-                Size(budget.bytes())
+                Size(budget.with_more_overhead(run.nccl_bytes).bytes())
             ));
             let off_card = OffCardUse::with_caveats(&mut run, &card, budget);
             if let Some(bytes) = off_card.host_peak_bytes {
-                let excess = off_card
-                    .host_excess()
-                    .map(|excess| format!(", {} more than --host-memory", Size(excess)));
+                let excess =
+                    off_card.host_excess().map(|excess| format!(", {} more than there is", Size(excess)));
                 progress.note(&format!(
                     "a real run would hold about {} of the host's RAM{}",
                     Size(bytes),
@@ -40,6 +39,7 @@ pub fn dry_run(job: &Job, progress: &dyn Progress) -> Result<ExitStatus, Failure
             {
                 progress.note(&format!("vLLM's KV cache: {}, for {tokens} tokens", Size(bytes)));
             }
+            run.caveats.extend(card.caveat_on_strays(&run, &run));
             for caveat in attempt.conclude([card.caveats, run.caveats].concat()) {
                 // Every dry run estimates the overhead, and saying so each time would bury the job's output.
                 if caveat.code != caveat::OVERHEAD_ESTIMATED && !attempt.warnings.contains(&caveat) {

@@ -2,7 +2,7 @@
 
 use memfit_launch::Error;
 use memfit_launch::limit::RunError;
-use memfit_protocol::{HUB_FAILED, JOB_SWALLOWS_ERRORS, Line, Ranks};
+use memfit_protocol::{Caveat, HUB_FAILED, JOB_SWALLOWS_ERRORS, Line, Ranks};
 use serde::Serialize;
 
 use crate::trial_row::TrialRow;
@@ -39,6 +39,8 @@ impl ErrorReport {
 pub struct Failure {
     pub fault: Fault,
     pub error: Box<ErrorReport>,
+    /// What was known of the job when it failed.
+    pub caveats: Vec<Caveat>,
     /// Those that a search had finished, when the user or the clock ended it.
     pub trials: Option<Vec<TrialRow>>,
     /// Set when there can be an answer after all, if the job is run again with this in mind.
@@ -53,8 +55,9 @@ pub(crate) enum Surprise {
 
 impl Failure {
     pub fn new(fault: Fault, code: &str, message: impl Into<String>) -> Self {
-        let error = ErrorReport { code: code.to_owned(), message: message.into(), output: None, stood: None };
-        Self { fault, error: Box::new(error), trials: None, surprise: None }
+        let message = memfit_secrets::hide(&message.into());
+        let error = ErrorReport { code: code.to_owned(), message, output: None, stood: None };
+        Self { fault, error: Box::new(error), caveats: Vec::new(), trials: None, surprise: None }
     }
 
     pub fn bad_input(code: &str, message: impl Into<String>) -> Self {
@@ -94,7 +97,7 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        use memfit_sandbox::Error::{CannotExecute, CommandNotFound, NoProtection};
+        use memfit_sandbox::Error::{CannotExecute, CommandNotFound, DiskFull, NoProtection, OpenNetwork};
         let (fault, code) = match &error {
             Error::Refused { code, .. } if code == JOB_SWALLOWS_ERRORS => (Fault::JobFailed, code.as_str()),
             Error::Refused { code, .. } if code == HUB_FAILED => (Fault::NoAnswer, code.as_str()),
@@ -107,6 +110,9 @@ impl From<Error> for Failure {
                 (Fault::BadInput, "command-not-found")
             }
             Error::Sandbox(NoProtection(_)) => (Fault::NoAnswer, "no-protection"),
+            Error::Sandbox(OpenNetwork) => (Fault::NoAnswer, "open-network"),
+            Error::Sandbox(DiskFull(_)) => (Fault::NoAnswer, "disk-full"),
+            Error::Scratch(cause) if memfit_sandbox::is_out_of_space(cause) => (Fault::NoAnswer, "disk-full"),
             Error::Sandbox(_) | Error::Scratch(_) => (Fault::NoAnswer, "launch-failed"),
             Error::MissingFunction(_) => (Fault::NoAnswer, "missing-function"),
             Error::Timeout(..) => (Fault::NoAnswer, "timeout"),

@@ -1,7 +1,8 @@
 //! A job for the null GPU, and one attempt to answer a question about it.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::ffi::OsString;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use memfit_launch::limit::RunError;
@@ -65,6 +66,7 @@ impl Job {
             ranks: None,
             is_server: false,
             warnings: Vec::new(),
+            latest_caveats: Rc::default(),
         })
     }
 
@@ -73,7 +75,8 @@ impl Job {
         progress: &dyn Progress,
         work: impl FnOnce(&mut Attempt) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        work(&mut self.begin(progress)?)
+        let mut attempt = self.begin(progress)?;
+        work(&mut attempt).map_err(|failure| attempt.with_caveats(failure))
     }
 
     /// A job shows as it starts that it has ranks, or is a server. The work then begins again with that in mind.
@@ -91,7 +94,7 @@ impl Job {
                 Err(Failure { surprise: Some(Surprise::Server), .. }) if !attempt.is_server => {
                     attempt.is_server = true;
                 }
-                result => return result,
+                result => return result.map_err(|failure| attempt.with_caveats(failure)),
             }
         }
     }
@@ -106,6 +109,7 @@ pub struct Attempt<'a> {
     pub is_server: bool,
     /// The caveats that the user has heard before the job's start.
     pub warnings: Vec<Caveat>,
+    latest_caveats: Rc<RefCell<Vec<Caveat>>>,
 }
 
 impl Attempt<'_> {
@@ -145,6 +149,7 @@ impl Attempt<'_> {
         if job.on_cpu {
             session.use_host_pool();
         }
+        session.latest_caveats = Rc::clone(&self.latest_caveats);
         session.ranks_per_node = self.ranks.map_or(1, |ranks| ranks.ranks_per_node);
         if self.ranks.is_none() && !self.is_server {
             self.warnings = session.sandbox.caveats();
@@ -152,6 +157,11 @@ impl Attempt<'_> {
             self.warnings.iter().for_each(|warning| self.progress.warn(&warning.message));
         }
         Ok(session)
+    }
+
+    pub fn with_caveats(&self, mut failure: Failure) -> Failure {
+        let own = std::mem::take(&mut failure.caveats);
+        Failure { caveats: self.conclude([own, self.latest_caveats.take()].concat()), ..failure }
     }
 
     /// An answer's whole list: its own caveats, and then those of the way in which the job was run.

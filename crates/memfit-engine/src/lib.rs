@@ -16,5 +16,5 @@ pub use card::{CardChoice, HOST_NAME};
 pub use dry_run::dry_run;
 pub use failure::{ErrorReport, Failure, Fault};
 pub use job::{Job, Progress};
-pub use off_card::OffCardUse;
+pub use off_card::{HOST_RAM, OffCardUse};
 pub use trial_row::{TrialRow, largest_fit};

@@ -5,9 +5,9 @@ use memfit_launch::Run;
 use memfit_protocol::{HostParts, caveat};
 use serde::Serialize;
 
-use crate::card::ChosenCard;
+use crate::card::{ChosenCard, HostMemory};
 
-/// Where a trial ran out of memory, if it was `--host-memory` that it went past.
+/// Where a trial ran out of memory, if it was the machine's that it went past.
 pub const HOST_RAM: &str = "the host's RAM";
 
 /// Field names are keys of the JSON contract.
@@ -18,7 +18,7 @@ pub struct OffCardUse {
     pub host: Option<HostParts>,
     /// The part of that in large CPU tensors and pinned memory, such as offloaded state.
     pub host_tensor_bytes: u64,
-    /// `--host-memory`.
+    /// What the machine has, if that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_memory_bytes: Option<u64>,
     /// For one card: what the driver may move to the host, and the least that it must.
@@ -30,7 +30,7 @@ impl OffCardUse {
     pub fn of(run: &Run, card: &ChosenCard, budget: Budget) -> Self {
         let used = &run.off_card;
         // The driver knows of no margin.
-        let room = budget.whole_card().bytes().saturating_sub(run.peaks.peak_reserved_bytes);
+        let room = budget.whole_card().bytes().saturating_sub(run.peaks.peak_reserved_bytes + run.nccl_bytes);
         let paging_bytes = used.managed_bytes.saturating_sub(room);
         let paged = paging_bytes * u64::from(used.ranks);
         let host = used.host.map(|parts| HostParts { process_bytes: parts.process_bytes + paged, ..parts });
@@ -38,13 +38,13 @@ impl OffCardUse {
             host_peak_bytes: host.map(HostParts::total),
             host,
             host_tensor_bytes: used.host_tensor_bytes,
-            host_memory_bytes: card.host_memory_bytes,
+            host_memory_bytes: card.host_memory.map(HostMemory::bytes),
             managed_bytes: used.managed_bytes,
             paging_bytes,
         }
     }
 
-    /// How far the job goes past `--host-memory`.
+    /// How far the job goes past the machine's RAM.
     pub fn host_excess(&self) -> Option<u64> {
         self.host_peak_bytes?.checked_sub(self.host_memory_bytes?).filter(|excess| *excess > 0)
     }
@@ -57,19 +57,19 @@ impl OffCardUse {
             (bytes, 0) => Some(caveat::managed_memory_that_stays(Size(bytes))),
             (bytes, paging) => Some(caveat::managed_memory(Size(bytes), Size(paging))),
         });
-        run.caveats.extend(match (used.host_peak_bytes, used.host_memory_bytes, card.instance) {
-            (None, Some(_), _) => Some(caveat::host_not_measured()),
-            (Some(needed), None, Some(instance)) if needed > instance.host_bytes() => Some(
+        run.caveats.extend((run.nccl_bytes > 0).then(|| caveat::nccl_buffers(Size(run.nccl_bytes))));
+        run.caveats.extend(match (used.host_peak_bytes, card.host_memory) {
+            (None, Some(HostMemory::Given(_))) => Some(caveat::host_not_measured()),
+            (Some(needed), Some(HostMemory::Of(instance))) if needed > instance.host_bytes() => Some(
                 caveat::instance_ram_too_small(Size(needed), &instance.name, Size(instance.host_bytes())),
             ),
             _ => None,
         });
+        let runs_here = card.free_bytes.is_some() && card.card.name != crate::HOST_NAME;
+        let words =
+            if runs_here { caveat::shared_memory_of_local_card } else { caveat::shared_memory_too_small };
         let needed = Size(run.off_card.most_shared_bytes);
-        run.caveats.extend(
-            run.off_card
-                .too_small_shared_memory()
-                .map(|size| caveat::shared_memory_too_small(needed, Size(size))),
-        );
+        run.caveats.extend(run.off_card.too_small_shared_memory().map(|size| words(needed, Size(size))));
         used
     }
 }

@@ -50,6 +50,8 @@ fn general(cause: Cause, message: &Message) -> Vec<&'static str> {
         ],
         (Cause::Fragmentation, Framework::PyTorch, Memory::Gpu) => vec![
             "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` (on ROCm, `PYTORCH_HIP_ALLOC_CONF`). \
+             If the job sets that variable or `PYTORCH_ALLOC_CONF` already, add it there after a comma, since PyTorch \
+             reads only one. \
              `empty_cache()` will not help: PyTorch tried that before it failed.",
         ],
         (Cause::Fragmentation, Framework::TensorFlow, Memory::Gpu) => {
@@ -62,7 +64,8 @@ fn general(cause: Cause, message: &Message) -> Vec<&'static str> {
             vec!["Pad inputs to a few fixed shapes, so that freed blocks can be used again."]
         }
         (Cause::Capped, ..) => vec![
-            "Raise the fraction given to `set_per_process_memory_fraction` or in `PYTORCH_CUDA_ALLOC_CONF`, \
+            "Raise the fraction given to `set_per_process_memory_fraction` or in the allocator's variable \
+             (`PYTORCH_CUDA_ALLOC_CONF` or `PYTORCH_ALLOC_CONF`), \
              or lower the batch size to stay within it.",
         ],
         (Cause::OtherProcess, ..) => vec![

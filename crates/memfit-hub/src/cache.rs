@@ -1,4 +1,4 @@
-//! Answers of the Hub, kept between commands. An entry is a line of JSON and then bytes, and appears whole.
+//! Answers of the Hub, kept between commands. An entry is a digest of the rest, a line of JSON and then bytes.
 
 use std::fmt::Write as _;
 use std::fs;
@@ -7,11 +7,12 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ring::digest::{self, SHA256, SHA256_OUTPUT_LEN};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// Changes with the entries' form, and with what a hollow file holds.
-const VERSION: &str = "1";
+const VERSION: &str = "2";
 
 /// `None` for a user who has no home.
 pub struct Cache(pub Option<PathBuf>);
@@ -24,7 +25,7 @@ pub struct Entry<T> {
 
 /// A file's name that stands for these words.
 pub fn key(words: &[&str]) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, format!("{VERSION}{words:?}").as_bytes());
+    let digest = digest::digest(&SHA256, format!("{VERSION}{words:?}").as_bytes());
     digest.as_ref().iter().fold(String::new(), |mut name, byte| {
         let _ = write!(name, "{byte:02x}");
         name
@@ -35,11 +36,13 @@ impl Cache {
     /// A damaged entry counts as none.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<Entry<T>> {
         let path = self.0.as_ref()?.join(key);
-        let mut line = fs::read(&path).ok()?;
-        let bytes = line.split_off(line.iter().position(|byte| *byte == b'\n')? + 1);
-        let (label, length): (T, usize) = serde_json::from_slice(&line).ok()?;
+        let saved = fs::read(&path).ok()?;
+        let (sealed, rest) = saved.split_at_checked(SHA256_OUTPUT_LEN)?;
+        let (line, bytes) = rest.split_at(rest.iter().position(|byte| *byte == b'\n')? + 1);
+        let label =
+            serde_json::from_slice(line).ok().filter(|_| sealed == seal(key, line, bytes).as_ref())?;
         let age = path.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
-        (length == bytes.len()).then_some(Entry { label, bytes, age })
+        Some(Entry { label, bytes: bytes.to_vec(), age })
     }
 
     /// What cannot be kept is only fetched again.
@@ -48,11 +51,21 @@ impl Cache {
     }
 }
 
+fn seal(key: &str, line: &[u8], bytes: &[u8]) -> digest::Digest {
+    let mut digest = digest::Context::new(&SHA256);
+    for part in [key.as_bytes(), line, bytes] {
+        digest.update(part);
+    }
+    digest.finish()
+}
+
 fn write(folder: &Path, key: &str, label: &impl Serialize, bytes: &[u8]) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all((serde_json::to_string(&(label, bytes.len()))? + "\n").as_bytes())?;
-    file.write_all(bytes)?;
+    let line = serde_json::to_string(label)? + "\n";
+    [seal(key, line.as_bytes(), bytes).as_ref(), line.as_bytes(), bytes]
+        .iter()
+        .try_for_each(|part| file.write_all(part))?;
     file.persist(folder.join(key)).map(drop).map_err(|failure| failure.error)
 }
 
@@ -61,7 +74,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_entry_that_was_cut_short_is_none() {
+    fn an_entry_that_was_cut_changed_or_renamed_is_none() {
         let folder = tempfile::tempdir().unwrap();
         let cache = Cache(Some(folder.path().to_owned()));
         cache.put("a", &7, b"one\ntwo");
@@ -70,6 +83,12 @@ mod tests {
         for length in 0..saved.len() {
             fs::write(folder.path().join("a"), &saved[..length]).unwrap();
             assert!(cache.get::<u32>("a").is_none());
+            let mut changed = saved.clone();
+            changed[length] ^= 1;
+            fs::write(folder.path().join("a"), changed).unwrap();
+            assert!(cache.get::<u32>("a").is_none());
         }
+        fs::write(folder.path().join("b"), saved).unwrap();
+        assert!(cache.get::<u32>("b").is_none());
     }
 }

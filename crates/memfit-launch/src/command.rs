@@ -81,6 +81,14 @@ impl JobCommand {
         crate::edit::apply(&self.with(values).edits)
     }
 
+    /// The notebook that is the job, if one is.
+    pub(crate) fn notebook(&self, values: &Values) -> Option<PathBuf> {
+        let runner = self.words.iter().position(|word| word == NOTEBOOK_RUNNER[2])?;
+        let name = fill(self.words.get(runner + 1)?, values);
+        // A warm parent has no values yet, and runs no cell.
+        self.variant.keys().all(|key| count(&name, key) == 0).then(|| name.into())
+    }
+
     pub(crate) fn has_edits(&self) -> bool {
         !self.edits.is_empty()
     }

@@ -12,7 +12,7 @@ pub struct Edit {
     /// Without links, so that the job sees the value under any of the file's names.
     pub(crate) file: PathBuf,
     /// Read once, so that all trials see the same.
-    pub(crate) saved: Arc<[u8]>,
+    pub(crate) saved: Arc<Result<Vec<u8>, memfit_edit::Error>>,
     pub(crate) key: String,
     pub(crate) value: String,
 }
@@ -35,7 +35,7 @@ impl Edit {
         if !file.is_file() {
             return Err(format!("{} is not a plain file; name the one that holds the value", path.display()));
         }
-        let saved = std::fs::read(&file).map_err(unreadable)?.into();
+        let saved = memfit_edit::read(path).into();
         Ok(Self { typed: path.clone(), file, saved, key: (*key).to_owned(), value: (*value).to_owned() })
     }
 
@@ -51,13 +51,23 @@ impl Edit {
 pub(crate) fn apply(edits: &[Edit]) -> Result<BTreeMap<PathBuf, Vec<u8>>, Error> {
     let mut files = BTreeMap::new();
     for edit in edits {
-        let contents: &mut Vec<u8> = files.entry(edit.file.clone()).or_insert_with(|| edit.saved.to_vec());
-        *contents = memfit_edit::set(&edit.typed, contents, &edit.key, &edit.value).map_err(|error| {
-            Error::Refused {
-                code: "bad-setting".to_owned(),
-                message: format!("{} {error}", edit.typed.display()),
-            }
-        })?;
+        let saved = (*edit.saved).as_ref().map_err(|error| refusal("bad-setting", &edit.typed, error))?;
+        let contents = files.get(&edit.file).unwrap_or(saved);
+        let edited = memfit_edit::set(&edit.typed, contents, &edit.key, &edit.value);
+        files.insert(edit.file.clone(), edited.map_err(|error| refusal("bad-setting", &edit.typed, &error))?);
     }
     Ok(files)
+}
+
+/// The code cells of a notebook, which may be one of the `edited` files.
+pub(crate) fn code_cells(notebook: &Path, edited: &BTreeMap<PathBuf, Vec<u8>>) -> Result<Vec<String>, Error> {
+    let cells = match notebook.canonicalize().ok().and_then(|file| edited.get(&file)) {
+        Some(contents) => memfit_edit::code_cells(contents),
+        None => memfit_edit::read(notebook).and_then(|saved| memfit_edit::code_cells(&saved)),
+    };
+    cells.map_err(|error| refusal("bad-notebook", notebook, &error))
+}
+
+fn refusal(code: &str, file: &Path, error: &memfit_edit::Error) -> Error {
+    Error::Refused { code: code.to_owned(), message: format!("{} {error}", file.display()) }
 }

@@ -32,7 +32,13 @@ impl RunFolder {
         self.file.read_to_end(&mut self.partial_line)?;
         let whole = self.partial_line.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
         for record in serde_json::Deserializer::from_slice(&self.partial_line[..whole]).into_iter() {
-            self.records.push(record.map_err(|error| Error::Protocol(error.to_string()))?);
+            let mut record = record.map_err(|error| Error::Protocol(error.to_string()))?;
+            if let Record::Caveat { details, .. } = &mut record {
+                for detail in details.values_mut() {
+                    *detail = memfit_secrets::hide(detail);
+                }
+            }
+            self.records.push(record);
         }
         self.partial_line.drain(..whole);
         Ok(())

@@ -34,7 +34,7 @@ pub use memfit_null_card::{CardSpec, MAX_DEVICES};
 pub use memfit_sandbox::Policy;
 pub use off_card::OffCard;
 pub use reach::{Extent, Reach, Steps};
-pub use run::{Ending, Failure, Run, last_error};
+pub use run::{Ending, Failure, Run, Stray, last_error};
 pub use session::Session;
 pub use signals::{Caught, Signals, die_by_signal};
 pub use size_limit::SizeLimit;

@@ -14,7 +14,9 @@ pub fn tail(path: &Path, probe: &Path) -> io::Result<String> {
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MOST_BYTES)))?;
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes)?;
-    Ok(relevant_lines(&without_leak_reports(&String::from_utf8_lossy(&bytes)), &probe.to_string_lossy()))
+    let lines =
+        relevant_lines(&without_leak_reports(&String::from_utf8_lossy(&bytes)), &probe.to_string_lossy());
+    Ok(memfit_secrets::hide(&lines))
 }
 
 /// A trial skips Python's last collection, so extensions such as Triton's list what it left, at length.

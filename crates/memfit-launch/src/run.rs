@@ -4,7 +4,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
-use memfit_device::Size;
 use memfit_null_card::Observations;
 use memfit_protocol::{
     Caveat, Coverage, Cuts, FrameworkPool, Horizon, Opening, OutOfMemory, PeakAt, Peaks, Rank, Record,
@@ -52,6 +51,14 @@ pub fn last_error(output: &str) -> Option<&str> {
     output.lines().rfind(|line| line.contains("Error: "))
 }
 
+/// What a rank put on another rank's card.
+#[derive(Clone, Copy, Debug)]
+pub struct Stray {
+    pub rank: u32,
+    pub device: u32,
+    pub bytes: u64,
+}
+
 #[derive(Clone, Debug, Default)]
 pub enum Ending {
     #[default]
@@ -69,6 +76,11 @@ pub struct Run {
     /// Or, on the host pool, used PyTorch.
     pub used_cuda: bool,
     pub peaks: Peaks,
+    /// What NCCL took of the card, beside the peaks.
+    pub nccl_bytes: u64,
+    pub stray: Option<Stray>,
+    /// A limit that a launch went past, in a job that carried on.
+    pub passed_limit: Option<SizeLimit>,
     pub off_card: OffCard,
     pub serving: Option<Serving>,
     pub coverage: Coverage,
@@ -101,10 +113,16 @@ impl Run {
         status: Option<ExitStatus>,
         on_card: &Observations,
     ) -> Result<Self, Error> {
+        session.keep_caveats(folder);
         if let Some(name) = on_card.missing_functions.first() {
             return Err(Error::MissingFunction(name.clone()));
         }
-        let mut run = Self { folder: folder.path.clone(), used_cuda: on_card.used_cuda, ..Self::default() };
+        let mut run = Self {
+            folder: folder.path.clone(),
+            used_cuda: on_card.used_cuda,
+            nccl_bytes: on_card.nccl_bytes,
+            ..Self::default()
+        };
         let mut summaries = Vec::new();
         for record in &folder.records {
             match record {
@@ -143,13 +161,12 @@ impl Run {
         let was_served = folder.records.iter().any(|record| matches!(record, Record::Served {}));
         run.add_summaries(&summaries, on_card, status.is_some() || was_served);
         run.off_card = OffCard::of(&folder.records, on_card, session.ranks_per_node);
-        run.caveats.extend(run.rank.and_then(|rank| caveat_on_other_cards(rank, &on_card.peak_bytes)));
-        // A job of several ranks has an allowance for NCCL.
-        let applies = |guess: &&Caveat| run.rank.is_none() || guess.code != caveat::NCCL_BUFFERS;
-        run.caveats.extend(on_card.guesses.iter().filter(applies).cloned());
+        run.stray = run.rank.and_then(|rank| on_other_cards(rank, &on_card.peak_bytes));
+        run.caveats.extend(on_card.guesses.iter().cloned());
 
         if let (Ending::Fitted, Some(failed)) = (&run.ending, status.filter(|status| !status.success())) {
             let output = output::tail(&folder.path.join(file::OUTPUT), &session.probe_folder())?;
+            session.sandbox.check_for_full_disk(&output)?;
             let lower_case = output.to_lowercase();
             run.ending = if on_card.refusals > 0
                 && OUT_OF_MEMORY_WORDS.iter().any(|words| lower_case.contains(words))
@@ -175,6 +192,7 @@ impl Run {
         }
         let refused = on_card.refused_launch.as_ref().filter(|_| run.fitted());
         run.caveats.extend(refused.map(|it| caveat::launch_refused(it.asked, &it.what, it.most)));
+        run.passed_limit = refused.and_then(SizeLimit::of_launch);
         run.smallest_workspace = on_card.workspaces.first().copied();
         run.coverage.completed &= run.fitted();
         run.coverage.whole_run &= run.fitted();
@@ -206,7 +224,7 @@ impl Run {
     }
 
     fn add_summaries(&mut self, summaries: &[&Summary], on_card: &Observations, ran_to_end: bool) {
-        let card_peak = on_card.peak_bytes.iter().copied().max().unwrap_or(0);
+        let card_peak = on_card.peak_bytes.iter().copied().max().unwrap_or(0).saturating_sub(self.nccl_bytes);
         let Some(largest) = summaries.iter().max_by_key(|summary| summary.peaks.peak_allocated_bytes) else {
             self.peaks = Peaks::all(card_peak);
             self.coverage = Coverage { completed: ran_to_end, whole_run: ran_to_end, ..Coverage::default() };
@@ -233,7 +251,9 @@ impl Run {
             self.peaks.peak_reserved_bytes = self.peaks.peak_reserved_bytes.max(card_peak);
             self.workload = None;
             self.horizon = None;
-            self.caveats.push(caveat::several_processes(summaries.len()));
+            let several =
+                if on_card.was_shared { caveat::several_processes } else { caveat::processes_in_turn };
+            self.caveats.push(several(summaries.len()));
         }
     }
 }
@@ -243,10 +263,10 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
 }
 
 /// `peak_bytes` is what the run took of each device.
-fn caveat_on_other_cards(own: Rank, peak_bytes: &[u64]) -> Option<Caveat> {
+fn on_other_cards(own: Rank, peak_bytes: &[u64]) -> Option<Stray> {
     let (device, bytes) =
         (0..).zip(peak_bytes).find(|(device, bytes)| *device != own.device && **bytes > 0)?;
-    Some(caveat::wrong_device(own.rank, Size(*bytes), device))
+    Some(Stray { rank: own.rank, device, bytes: *bytes })
 }
 
 fn describe(status: ExitStatus) -> String {

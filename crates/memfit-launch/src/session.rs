@@ -1,12 +1,14 @@
 //! Everything that the runs of one memfit command share: scratch space, protection and the null card.
 
+use std::cell::RefCell;
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use memfit_null_card::{CardSpec, LIBRARY_FILE, LINK_NAMES, NullCard};
-use memfit_protocol::{Settings, file, variable};
+use memfit_protocol::{Caveat, Record, Settings, caveat, file, variable};
 use memfit_sandbox::{Job, JobSpec, Policy, Sandbox, Scratch, Streams};
 
 use crate::bytecode::Bytecode;
@@ -14,7 +16,7 @@ use crate::environment::Environment;
 use crate::folder::RunFolder;
 use crate::installation::Installation;
 use crate::signals::Signals;
-use crate::{Error, JobCommand, Values, cudnn, hub, pool};
+use crate::{Error, JobCommand, Values, cudnn, edit, hub, pool};
 
 pub(crate) const POLL: Duration = Duration::from_millis(10);
 
@@ -36,6 +38,8 @@ pub struct Session {
     pub ranks_per_node: u32,
     /// See [`Settings::keeps_margin`].
     pub keeps_margin: bool,
+    /// Those of the latest run, however it ended. They outlive the session, for the report of a failure.
+    pub latest_caveats: Rc<RefCell<Vec<Caveat>>>,
     started: Instant,
     timeout: Option<Duration>,
     runs: u32,
@@ -91,6 +95,7 @@ impl Session {
             rank: None,
             ranks_per_node: 1,
             keeps_margin: false,
+            latest_caveats: Rc::default(),
             started,
             timeout,
             runs: 0,
@@ -181,7 +186,8 @@ impl Session {
         })?)
     }
 
-    /// Saves the edited files in the run's folder, and pairs each with the file that it stands for.
+    /// Saves the edited files in the run's folder, and pairs each with the file that it stands for. A notebook's cells
+    /// go there too.
     pub(crate) fn replacements(
         &self,
         values: &Values,
@@ -191,7 +197,12 @@ impl Session {
             let copy = run.path.join(format!("edited-{number}"));
             Ok(fs::write(&copy, contents).map(|()| (copy, file))?)
         };
-        self.command.edited_files(values)?.into_iter().enumerate().map(save).collect()
+        let edited = self.command.edited_files(values)?;
+        if let Some(notebook) = self.command.notebook(values) {
+            let cells = serde_json::Value::from(edit::code_cells(&notebook, &edited)?);
+            fs::write(run.path.join(file::CELLS), cells.to_string())?;
+        }
+        edited.into_iter().enumerate().map(save).collect()
     }
 
     /// What earlier runs have left for later ones of the same job.
@@ -206,6 +217,22 @@ impl Session {
     pub(crate) fn explain_failure(&self, output_tail: &str) -> Option<String> {
         let of_hub = self.hub.as_ref().and_then(|hub| hub.explain_failure(output_tail));
         of_hub.or_else(|| self.sandbox.explain_failure(output_tail))
+    }
+
+    pub(crate) fn keep_caveats(&self, run: &RunFolder) {
+        let of_probe = run.records.iter().filter_map(|record| match record {
+            Record::Caveat { code, details } => caveat::from_details(code, details),
+            _ => None,
+        });
+        let of_card = self.card.observe().map(|seen| seen.guesses).unwrap_or_default();
+        self.latest_caveats.replace(of_probe.chain(of_card).collect());
+    }
+
+    /// Adds what is known of a run to the error that ends the wait for it.
+    pub(crate) fn give_up(&self, run: &mut RunFolder, error: Error) -> Error {
+        let error = run.with_line(error);
+        self.keep_caveats(run);
+        error
     }
 
     pub(crate) fn check_time(&self) -> Result<(), Error> {

@@ -1,6 +1,6 @@
 //! Limits other than memory at which a large batch fails, on a card as in a dry run.
 
-use memfit_null_card::Observations;
+use memfit_null_card::{Observations, RefusedLaunch};
 
 const INDEXING: &str = "PyTorch's 32-bit indexing";
 
@@ -29,11 +29,16 @@ pub struct SizeLimit {
 }
 
 impl SizeLimit {
+    /// `None` for an empty launch, which a smaller batch does not mend.
+    pub(crate) fn of_launch(launch: &RefusedLaunch) -> Option<Self> {
+        let name = format!("the {} {} that a kernel can be launched with", launch.most, launch.what);
+        (launch.asked > 0).then(|| Self { name, share: Some(launch.most as f64 / launch.asked as f64) })
+    }
+
     /// The limit behind a job's failure, if there is one.
     pub fn behind(output: &str, on_card: &Observations) -> Option<Self> {
-        if let Some(launch) = on_card.refused_launch.as_ref().filter(|launch| launch.asked > 0) {
-            let name = format!("the {} {} that a kernel can be launched with", launch.most, launch.what);
-            return Some(Self { name, share: Some(launch.most as f64 / launch.asked as f64) });
+        if let Some(limit) = on_card.refused_launch.as_ref().and_then(Self::of_launch) {
+            return Some(limit);
         }
         let error = crate::last_error(output)?.to_lowercase();
         let (_, name) = CHECKS.iter().find(|(words, _)| error.contains(words))?;

@@ -262,7 +262,7 @@ impl Trials {
         loop {
             let status = job.wait(Some(POLL))?;
             // Before the status is believed: Ctrl-C reaches the job too, and is no failure of its own.
-            self.session.check_still_wanted().map_err(|error| folder.with_line(error))?;
+            self.session.check_still_wanted().map_err(|error| self.session.give_up(folder, error))?;
             folder.read_new_records()?;
             if folder.was_stopped() {
                 return Ok(None);

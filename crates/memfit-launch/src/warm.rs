@@ -85,7 +85,7 @@ impl WarmParent {
                 told_to_stop = true;
                 self.order(&Order::Stop)?;
             }
-            session.check_still_wanted().map_err(|error| trial.with_line(error))?;
+            session.check_still_wanted().map_err(|error| session.give_up(trial, error))?;
         }
         Ok(None)
     }

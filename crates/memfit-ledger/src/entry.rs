@@ -3,12 +3,12 @@
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::accounts::{self, Terms, Usage};
 use crate::holder::{self, Holder};
-use crate::record::COPY_FILE;
+use crate::record::{COMMAND_FILE, COPY_FILE};
 use crate::{Ledger, Record, State, files};
 
 /// Above the descriptors that shell scripts name, and below the usual limit.
@@ -95,6 +95,13 @@ impl Entry {
     /// The job's own folder, which lasts as long as the job.
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// The job's own user then sees this in place of the record's command.
+    pub fn keep_command(&self, command: &str) -> io::Result<()> {
+        let file =
+            File::options().write(true).create_new(true).mode(0o600).open(self.folder.join(COMMAND_FILE))?;
+        file.write_all_at(command.as_bytes(), 0)
     }
 
     pub(crate) fn set_state(&mut self, state: State) -> io::Result<()> {

@@ -11,8 +11,10 @@ use crate::files;
 
 /// The copy of the entry in the job's folder.
 pub const COPY_FILE: &str = "share";
+/// Beside it: the job's whole command line, which only its user can read.
+pub const COMMAND_FILE: &str = "command";
 const LARGEST_BYTES: usize = 32 << 10;
-const LONGEST_COMMAND: usize = 500;
+pub const LONGEST_COMMAND: usize = 500;
 /// A claim or a place in the queue lapses unless it is renewed, so a stopped process holds nobody up.
 pub const LAPSE: Duration = Duration::from_secs(3);
 
@@ -38,6 +40,7 @@ pub struct Share {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
+    /// All users can read this, so it has no arguments.
     pub command: String,
     /// In the order of the job's accounts.
     pub shares: Vec<Share>,

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::accounts::{self, Usage};
-use crate::record::COPY_FILE;
+use crate::record::{COMMAND_FILE, COPY_FILE, LONGEST_COMMAND};
 use crate::{Ledger, Record, Share, State, files, holder};
 
 /// A job with at least one living process.
@@ -94,7 +94,13 @@ impl Ledger {
             return None;
         }
         let copy = folder.as_ref().map(|folder| folder.join(COPY_FILE));
-        let (record, state) = copy.iter().chain(&traces.entries).find_map(|path| Record::read(path, user))?;
+        let (mut record, state) =
+            copy.iter().chain(&traces.entries).find_map(|path| Record::read(path, user))?;
+        if let Some((command, _)) =
+            folder.as_ref().and_then(|it| files::read_owned(&it.join(COMMAND_FILE), user, LONGEST_COMMAND))
+        {
+            record.command = String::from_utf8_lossy(&command).into_owned();
+        }
         let usage =
             folder.filter(|_| state == State::Running).and_then(|folder| accounts::read(&folder, user));
         Some(Job { id, user, state, record, usage })

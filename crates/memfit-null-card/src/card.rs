@@ -97,6 +97,8 @@ impl NullCard {
             peak_bytes: peaks.iter().map(|peak| peak.load(SeqCst)).collect(),
             managed_bytes: self.layout.managed_bytes.load(SeqCst),
             pinned_bytes: self.layout.pinned_bytes.load(SeqCst),
+            nccl_bytes: self.layout.nccl_bytes.load(SeqCst),
+            was_shared: self.layout.was_shared.load(SeqCst) != 0,
             refusals: self.layout.refusals.load(SeqCst),
             ..Observations::default()
         };
@@ -161,6 +163,11 @@ impl NullCard {
         self.layout.pinned_bytes.fetch_max(pinned_bytes, SeqCst);
     }
 
+    /// What NCCL holds, or wants to, of one device.
+    pub fn note_nccl(&self, bytes: u64) {
+        self.layout.nccl_bytes.fetch_max(bytes, SeqCst);
+    }
+
     pub fn note_missing_function(&self, name: &str) -> io::Result<()> {
         notes::append(&self.notes, &[notes::MISSING, name])
     }
@@ -192,6 +199,10 @@ impl NullCard {
             .ok_or_else(|| io::Error::other(format!("more than {MAX_SHARES} processes use it at once")))?;
         for bytes in &self.layout.shares[index] {
             bytes.store(0, SeqCst);
+        }
+        if (0..self.layout.taken_shares().len()).any(|other| locks::other_owner(&self.file, other).is_some())
+        {
+            self.layout.was_shared.store(1, SeqCst);
         }
         self.layout.shares_taken.fetch_max(index as u32 + 1, SeqCst);
         Ok(Share { index, generation: self.layout.generation.load(SeqCst) })

@@ -14,7 +14,7 @@ pub const MAX_DEVICES: usize = 16;
 /// The most processes that can use the card at once.
 pub(crate) const MAX_SHARES: usize = 1024;
 /// Changes with the layout.
-const MAGIC: u64 = u64::from_le_bytes(*b"nullcrd3");
+const MAGIC: u64 = u64::from_le_bytes(*b"nullcrd4");
 const NOT_GIVEN: u64 = u64::MAX;
 
 pub(crate) type PerDevice = [AtomicU64; MAX_DEVICES];
@@ -33,11 +33,14 @@ pub(crate) struct Layout {
     pub held_bytes: AtomicU64,
     workspace_bytes: AtomicU64,
     pub overcommit: AtomicU32,
+    charges_nccl: AtomicU32,
     pub used_cuda: AtomicU32,
+    pub was_shared: AtomicU32,
     pub refusals: AtomicU64,
     pub peak_bytes: PerDevice,
     pub managed_bytes: AtomicU64,
     pub pinned_bytes: AtomicU64,
+    pub nccl_bytes: AtomicU64,
     /// Shares from this index on have never been taken.
     pub shares_taken: AtomicU32,
     pub shares: [PerDevice; MAX_SHARES],
@@ -59,15 +62,15 @@ impl Layout {
         self.held_bytes.store(spec.held_bytes, SeqCst);
         self.workspace_bytes.store(spec.workspace_bytes.unwrap_or(NOT_GIVEN), SeqCst);
         self.overcommit.store(spec.overcommit.into(), SeqCst);
+        self.charges_nccl.store(spec.charges_nccl.into(), SeqCst);
         self.used_cuda.store(0, SeqCst);
+        self.was_shared.store(0, SeqCst);
         self.refusals.store(0, SeqCst);
-        for bytes in self
-            .taken_shares()
-            .iter()
-            .flatten()
-            .chain(&self.peak_bytes)
-            .chain([&self.managed_bytes, &self.pinned_bytes])
-        {
+        for bytes in self.taken_shares().iter().flatten().chain(&self.peak_bytes).chain([
+            &self.managed_bytes,
+            &self.pinned_bytes,
+            &self.nccl_bytes,
+        ]) {
             bytes.store(0, SeqCst);
         }
         self.shares_taken.store(0, SeqCst);
@@ -89,6 +92,7 @@ impl Layout {
             workspace_bytes: Some(self.workspace_bytes.load(SeqCst)).filter(|bytes| *bytes != NOT_GIVEN),
             devices: self.device_count() as u32,
             overcommit: self.overcommit.load(SeqCst) != 0,
+            charges_nccl: self.charges_nccl.load(SeqCst) != 0,
         }
     }
 

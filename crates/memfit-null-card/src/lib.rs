@@ -37,6 +37,8 @@ pub struct CardSpec {
     pub devices: u32,
     /// Allocations past the total succeed. The total stays true, and the free figure stops at 0.
     pub overcommit: bool,
+    /// NCCL's communicators take an estimate of their buffers. If not, `held_bytes` allows for them.
+    pub charges_nccl: bool,
 }
 
 /// What the job did to the card since it was created or reset.
@@ -49,6 +51,10 @@ pub struct Observations {
     /// The most that one process held of each.
     pub managed_bytes: u64,
     pub pinned_bytes: u64,
+    /// The most that NCCL held of one device. It is part of `peak_bytes`.
+    pub nccl_bytes: u64,
+    /// Whether a process began to use the card while another that had was alive.
+    pub was_shared: bool,
     /// Allocations that did not fit.
     pub refusals: u64,
     /// Functions that the job called and the null GPU lacks.

@@ -27,7 +27,7 @@ pub(crate) fn read_into(path: &Path, seen: &mut Observations) -> io::Result<()> 
                 seen.missing_functions.push(name.to_owned());
             }
             [GUESS, code, message] => {
-                seen.guesses.push(Caveat { code: code.into(), message: message.into() });
+                seen.guesses.push(Caveat::of_code(code, message));
             }
             [WORKSPACES, sizes] => seen.workspaces.extend(sizes.split(' ').flat_map(str::parse::<u64>)),
             [LAUNCH, what, asked, most] if seen.refused_launch.is_none() => {

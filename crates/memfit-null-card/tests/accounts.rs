@@ -13,6 +13,7 @@ fn spec() -> CardSpec {
         workspace_bytes: Some(7),
         devices: 2,
         overcommit: false,
+        charges_nccl: true,
     }
 }
 
@@ -51,11 +52,11 @@ fn notes_come_back_once_each() {
     let (_folder, launcher, job) = views(&spec());
     for _ in 0..2 {
         job.note_missing_function("cuArrayCreate").unwrap();
-        job.note_guess(&Caveat { code: "code".into(), message: "two\nlines".into() }).unwrap();
+        job.note_guess(&Caveat::of_code("code", "two\nlines")).unwrap();
     }
     let seen = launcher.observe().unwrap();
     assert_eq!(seen.missing_functions, ["cuArrayCreate"]);
-    assert_eq!(seen.guesses, [Caveat { code: "code".into(), message: "two lines".into() }]);
+    assert_eq!(seen.guesses, [Caveat::of_code("code", "two lines")]);
 }
 
 #[test]

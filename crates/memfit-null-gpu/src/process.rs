@@ -11,7 +11,7 @@ use memfit_protocol::Caveat;
 use memfit_protocol::variable::NULL_CARD;
 
 use crate::driver::{callbacks::Callbacks, context::Contexts, memory::Memory, streams::Streams};
-use crate::libraries::{Objects, cudnn_plans::Offers};
+use crate::libraries::{Objects, cudnn_plans::Offers, nccl_buffers::Buffers};
 use crate::status::{NOT_INITIALIZED, Result, stop};
 use crate::xla::Regions;
 
@@ -25,6 +25,7 @@ pub struct Process {
     pub callbacks: Callbacks,
     pub objects: Guarded<Objects>,
     pub offers: Guarded<Offers>,
+    pub nccl: Guarded<Buffers>,
     pub guessed: Guarded<Vec<String>>,
     pub regions: Guarded<Regions>,
 }
@@ -83,6 +84,7 @@ fn start() -> Process {
         callbacks: Callbacks::default(),
         objects: Guarded::default(),
         offers: Guarded::default(),
+        nccl: Guarded::default(),
         guessed: Guarded::default(),
         regions: Guarded::default(),
     }

@@ -10,7 +10,7 @@ use crate::allocator::Allocator;
 use crate::backing::cuda::Cuda;
 use crate::backing::cuda::driver::Driver;
 use crate::backing::host::Host;
-use crate::backing::{Backing, Imaginary, Layout};
+use crate::backing::{Backing, Imaginary, Layout, card_page_bytes};
 use crate::error::Size;
 use crate::{Block, Error, Limit, Stats, Stream};
 
@@ -69,6 +69,11 @@ impl Pool {
     /// ```
     pub fn imaginary() -> Self {
         Self::over(Imaginary, Imaginary::LAYOUT)
+    }
+
+    /// As [`Self::imaginary`], with the pages that the pool has on a card of this size.
+    pub fn imaginary_card(capacity_bytes: usize) -> Self {
+        Self::over(Imaginary, Layout { page_bytes: card_page_bytes(capacity_bytes), ..Imaginary::LAYOUT })
     }
 
     pub(crate) fn over(backing: impl Backing + 'static, layout: Layout) -> Self {

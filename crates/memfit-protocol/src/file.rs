@@ -25,6 +25,10 @@ shared!(OF_THE_PROBE: &str {
     COPIES = "copies-{}.json",
     /// Beside the runs' folders: the socket for [requests to the Hub](crate::hub).
     HUB = "hub",
+    /// Beside the runs' folders: on each line, the path and the size of a file whose download has ended.
+    DOWNLOADED = "downloaded.jsonl",
+    /// A notebook's code cells, as a list of texts.
+    CELLS = "cells.json",
     /// The twin of a model's folder, with the hollow weights that it lacked.
     FILLED = "filled-{}",
     /// Made by the launcher, to ask at which line the job stands.

@@ -1,4 +1,5 @@
-//! All that the launcher and a job say to each other, defined once, and the list of caveats.
+//! All that the launcher and a job say to each other, defined once, with the list of caveats and the
+//! verdict that follows from them.
 //!
 //! The tests write `protocol.json` and `docs/caveats.md` from these definitions, and `tests/test_protocol.py`
 //! holds the probe to the former. After a change here, run `MEMFIT_REGENERATE=1 cargo test -p memfit-protocol`.
@@ -21,10 +22,12 @@ pub mod recording;
 mod records;
 mod settings;
 pub mod variable;
+mod verdict;
 
 pub use caveat::Caveat;
 pub use records::*;
 pub use settings::*;
+pub use verdict::{Judgement, Verdict, judge, thousands};
 
 #[cfg(test)]
 mod tests;

@@ -40,6 +40,8 @@ pub mod activity {
 #[serde(deny_unknown_fields)]
 pub struct Header {
     pub framework: String,
+    /// The allocator's variable and its value, as `NAME=value`.
+    pub allocator_settings: String,
     pub on_cuda: bool,
     pub completed: bool,
     /// The last position, as the allocator counted it.

@@ -89,14 +89,15 @@ fn the_description_for_the_probes_test_is_current() {
 const INTRODUCTION: &str = "\
 # Caveats
 
-An answer lists what it could not see: in JSON as `caveats`, each with a `code` and a `message`. A code keeps its
-meaning, and its words may change. `{name}` below stands for a detail of the run.
+An answer lists what it could not see: in JSON as `caveats`, each with a `code`, a `message` and a `severity`. A code
+keeps its meaning, and its words may change. `{name}` below stands for a detail of the run.
 
-| Severity | Meaning |
-|---|---|
-| unseen | Part of the run or of its memory went unseen, so \"fits\" could be false |
-| estimate | A figure rests on an estimate |
-| note | For information: the figures stand |
+| Severity | Meaning | [The verdict](fit.md#the-verdict) |
+|---|---|---|
+| fatal | A real run is known to fail | `cannot-run` |
+| unseen | Part of the run or of its memory went unseen | Provisional |
+| estimate | A figure rests on an estimate | Stands |
+| note | For information | Stands |
 
 This page is generated from `crates/memfit-protocol/src/caveat/rows.rs` by
 `MEMFIT_REGENERATE=1 cargo test -p memfit-protocol`.
@@ -116,15 +117,12 @@ fn the_manuals_page_is_current() {
 }
 
 #[test]
-fn a_code_has_one_severity() {
-    for row in ROWS {
-        let caveat = Caveat { code: row.code.to_owned(), message: String::new() };
-        assert_eq!(caveat.severity(), row.severity, "{}", row.code);
-    }
-    assert_eq!(
-        Caveat { code: "of-a-later-version".into(), message: String::new() }.severity(),
-        Severity::Unseen
-    );
+fn a_saved_caveat_has_its_own_severity_or_else_its_codes() {
+    let read = |saved: Value| serde_json::from_value::<Caveat>(saved).unwrap().severity;
+    assert_eq!(read(json!({"code": "no-kernels", "message": ""})), Severity::Fatal);
+    assert_eq!(read(json!({"code": "no-evaluation", "message": "", "severity": "note"})), Severity::Note);
+    assert_eq!(read(json!({"code": "of-a-later-version", "message": ""})), Severity::Unseen);
+    assert_eq!(read(json!({"code": "no-card", "message": "", "severity": "later"})), Severity::Unseen);
 }
 
 #[test]

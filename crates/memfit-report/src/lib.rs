@@ -3,10 +3,10 @@
 #[cfg(feature = "commands")]
 mod commands;
 pub mod explain;
+mod first_line;
 mod json;
-mod reach;
 pub mod text;
 
 #[cfg(feature = "commands")]
 pub use commands::{GpusReport, Text, job_table};
-pub use json::to_json;
+pub use json::{judged_to_json, to_json};

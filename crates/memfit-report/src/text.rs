@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use memfit_device::Size;
+pub use memfit_protocol::thousands;
 use memfit_trace::{Caveat, Coverage, HostParts};
 
 const WIDTH: usize = 100;
@@ -66,13 +67,6 @@ pub fn coverage(coverage: Coverage) -> String {
         steps => format!("; {} of the steps could need no more, and were skipped", thousands(steps)),
     };
     format!("{extent}: {seen}{skipped}")
-}
-
-pub fn thousands(number: u64) -> String {
-    match number {
-        ..1000 => number.to_string(),
-        _ => format!("{},{:03}", thousands(number / 1000), number % 1000),
-    }
 }
 
 pub fn counted(count: u64, noun: &str) -> String {

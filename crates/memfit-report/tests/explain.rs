@@ -79,7 +79,7 @@ fn explanation(name: &str) -> Explanation {
         devices: vec![device],
         findings: vec![finding],
         notes: vec![format!("{name} was freed early.")],
-        caveats: vec![Caveat { code: "note".into(), message: name.into() }],
+        caveats: vec![Caveat::of_code("no-card", name)],
     }
 }
 
@@ -216,7 +216,7 @@ fn json_has_the_contract_and_no_timeline() {
     let compared =
         Report { against: Some(Against { source: "a", comparison: &comparison }), ..report(&explanation) };
     let answer: Value = serde_json::from_str(&compared.json()).unwrap();
-    assert_eq!((&answer["schema"], &answer["caveats"][0]["code"]), (&json!(1), &json!("note")));
+    assert_eq!((&answer["schema"], &answer["caveats"][0]["code"]), (&json!(1), &json!("no-card")));
     assert_eq!(answer["devices"][0]["categories"]["optimizer"], 2 * GIB);
     assert_eq!(answer["findings"][0]["kind"], "unused-tensors");
     assert_eq!(answer["comparison"]["devices"][0]["peak_requested"]["change_bytes"], GIB);

@@ -1,8 +1,7 @@
 //! What the forked command does to itself before it executes.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -67,13 +66,10 @@ pub fn lock_down(plan: &Plan, canary: &File) -> io::Result<()> {
 }
 
 fn replace(source: &Path, target: &Path) -> io::Result<()> {
-    let mode = target.metadata()?.permissions();
-    // The user's own file may be read-only.
-    let mut file =
-        File::create(target).or_else(|_| fs::remove_file(target).and_then(|()| File::create(target)))?;
+    let mut file = File::create(target)?;
     io::copy(&mut File::open(source)?, &mut file)?;
-    // Only a file's owner may do these. Python's bytecode is stale only if the second or the size differs.
-    let _ = file.set_permissions(Permissions::from_mode(mode.mode() | 0o200));
+    // Python's bytecode is stale only if the second or the size differs.
+    // Only the file's owner may set that.
     let _ = file.set_modified(SystemTime::now() + Duration::from_secs(2));
     Ok(())
 }

@@ -2,10 +2,15 @@
 //!
 //! The job writes the caches privately, like everything else. Only finished files with new names
 //! are copied out, so nothing that exists is ever replaced.
+//!
+//! The Hub's library names a file only once it is whole. Anything may write to `torch.hub`'s folder, so a file there
+//! counts as finished if the probe saw its download return, or else if the job ended well by itself.
 
-use std::fs;
+use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
+
+use memfit_protocol::file;
 
 use crate::protocol::Plan;
 use crate::snapshot::PrivateFiles;
@@ -17,7 +22,7 @@ const UNFINISHED: &[&str] = &["incomplete", "lock", "partial", "tmp"];
 const HUB_REPOSITORIES: &[&str] = &["models--", "datasets--"];
 const HUB_FOLDERS: &[&str] = &["blobs", "snapshots", "refs", "trees", ".no_exist"];
 
-pub fn keep(plan: &Plan, files: &PrivateFiles) {
+pub fn keep(plan: &Plan, files: &PrivateFiles, ended_well: bool) {
     if !plan.allow_network {
         return;
     }
@@ -27,10 +32,16 @@ pub fn keep(plan: &Plan, files: &PrivateFiles) {
     let hub = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"].map(variable);
     let default_hub = home("HF_HOME", "huggingface").map(|home| home.join("hub"));
     for cache in hub.into_iter().chain([default_hub]).flatten() {
-        copy_out(plan, files, &cache, if plan.no_weights { is_hub_data_set } else { is_hub_download });
+        let is_wanted = if plan.no_weights { is_hub_data_set } else { is_hub_download };
+        copy_out(plan, files, &cache, |_, relative, _| is_wanted(relative));
     }
     if let Some(torch) = home("TORCH_HOME", "torch") {
-        copy_out(plan, files, &torch.join("hub"), |_| true);
+        let notes = fs::read(plan.shared.join(file::DOWNLOADED)).unwrap_or_default();
+        let finished: Vec<(PathBuf, u64)> =
+            serde_json::Deserializer::from_slice(&notes).into_iter().map_while(Result::ok).collect();
+        copy_out(plan, files, &torch.join("hub"), |path, _, file| {
+            ended_well || finished.iter().any(|(noted, bytes)| noted == path && *bytes == file.len())
+        });
     }
 }
 
@@ -54,7 +65,13 @@ fn is_hub_download(relative: &Path) -> bool {
             && names.next().is_some_and(|folder| HUB_FOLDERS.contains(&folder))
 }
 
-fn copy_out(plan: &Plan, files: &PrivateFiles, cache: &Path, wanted: fn(&Path) -> bool) {
+/// `wanted` gets a file's whole path, and the part of it below `cache`.
+fn copy_out(
+    plan: &Plan,
+    files: &PrivateFiles,
+    cache: &Path,
+    wanted: impl Fn(&Path, &Path, &Metadata) -> bool,
+) {
     let Some(cache) = resolve(cache) else { return };
     for layer in files.layers.iter().filter(|layer| cache.starts_with(&layer.at)) {
         let mut contents: Vec<_> = layer.contents(&cache).into_iter().flatten().collect();
@@ -64,7 +81,7 @@ fn copy_out(plan: &Plan, files: &PrivateFiles, cache: &Path, wanted: fn(&Path) -
             let unfinished = path.extension().is_some_and(|end| UNFINISHED.iter().any(|u| end == *u));
             if (metadata.is_file() || metadata.is_symlink())
                 && !unfinished
-                && path.strip_prefix(&cache).is_ok_and(wanted)
+                && path.strip_prefix(&cache).is_ok_and(|relative| wanted(&path, relative, &metadata))
                 && path.symlink_metadata().is_err()
             {
                 // A file that cannot be kept is only downloaded again.

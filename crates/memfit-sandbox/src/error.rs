@@ -1,6 +1,7 @@
 //! The ways in which protecting or starting a job can fail.
 
 use std::io;
+use std::path::PathBuf;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -13,12 +14,27 @@ pub enum Error {
          pass --unprotected to run anyway, preferably on a copy of your work"
     )]
     NoProtection(String),
+    #[error(
+        "this system cannot close the network, so a dry run could upload its junk results; \
+         pass --allow-network to run with it open"
+    )]
+    OpenNetwork,
+    #[error(
+        "the disk that holds {} is full, and a dry run keeps the job's writes there; \
+         free some space, or set TMPDIR to a folder with more room",
+        .0.display()
+    )]
+    DiskFull(PathBuf),
     #[error("cannot create a scratch folder: {0}; set TMPDIR to a writable folder")]
     Scratch(#[source] io::Error),
     #[error("cannot protect the job, so it was not started: {0}")]
     Setup(String),
     #[error("lost the process that supervises the job: {0}; run the command again")]
     Supervisor(#[from] io::Error),
+}
+
+pub fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 /// Adds what was being attempted to an operating system error.

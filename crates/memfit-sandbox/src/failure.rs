@@ -34,6 +34,10 @@ const OFFLINE: &[&str] = &[
     "outgoing traffic has been disabled",
 ];
 
+pub fn is_for_want_of_space(output: &str) -> bool {
+    ["No space left on device", "Disk quota exceeded"].iter().any(|words| output.contains(words))
+}
+
 pub fn explain(output: &str, policy: Policy, mechanism: Mechanism) -> Option<String> {
     let output = output.to_lowercase();
     let mentions = |phrases: &[&str]| phrases.iter().any(|phrase| output.contains(phrase));
@@ -49,9 +53,6 @@ pub fn explain(output: &str, policy: Policy, mechanism: Mechanism) -> Option<Str
         network_closed(policy)
     } else if !policy.no_weights && mentions(NO_WEIGHTS) {
         "the model's folder has no weights, and with --no-weights its config is enough"
-    } else if mentions(&["no space left on device", "disk quota exceeded"]) {
-        "a dry run keeps the job's writes in a temporary folder, which may be full; \
-         set TMPDIR to a folder with more room"
     } else if mentions(unredirected) {
         "a write may have been refused because the dry run could not redirect it; \
          your files are unchanged, so point the job's output at a new folder"

@@ -12,7 +12,7 @@ use std::process::{Child, ExitStatus, Stdio};
 use std::time::Duration;
 
 use crate::protocol::{self, Event, Plan, Request, StartFailure};
-use crate::{Error, Scratch, stage, tree};
+use crate::{Error, Scratch, scratch, stage, tree};
 
 pub enum Streams {
     /// The job shares the launcher's streams and process group, so a terminal's Ctrl-C reaches it.
@@ -36,7 +36,7 @@ pub struct Job {
     channel: BufReader<UnixStream>,
     status: Option<ExitStatus>,
     private: PathBuf,
-    _scratch: Scratch,
+    scratch: Scratch,
 }
 
 impl Job {
@@ -55,7 +55,7 @@ impl Job {
             channel: BufReader::new(channel),
             status: None,
             private: plan.private.clone(),
-            _scratch: scratch,
+            scratch,
         };
         protocol::send(job.channel.get_ref(), plan)?;
         match protocol::receive(&mut job.channel)? {
@@ -64,11 +64,15 @@ impl Job {
         }
     }
 
-    /// The command's own exit status, once it and all its descendants are gone.
+    /// The command's own exit status, once it and all its descendants are gone. A full disk is an error whatever the
+    /// job makes of it, since its records could be lost.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<ExitStatus>, Error> {
         // A socket takes a timeout of zero as an error.
         let timeout = timeout.map(|timeout| timeout.max(Duration::from_micros(1)));
         while self.status.is_none() {
+            if scratch::looks_full(self.scratch.root()) {
+                return Err(self.scratch.full_disk());
+            }
             self.channel.get_ref().set_read_timeout(timeout)?;
             match self.channel.fill_buf().map(drop).map_err(|error| error.kind()) {
                 Err(ErrorKind::Interrupted) if timeout.is_none() => {}
@@ -105,11 +109,13 @@ impl Job {
         Ok(false)
     }
 
-    fn next_event(&mut self) -> io::Result<Event> {
+    fn next_event(&mut self) -> Result<Event, Error> {
         self.channel.get_ref().set_read_timeout(None)?;
         let event = protocol::receive(&mut self.channel)?;
-        if let Event::Ended(status) = event {
-            self.status = Some(ExitStatus::from_raw(status));
+        match event {
+            Event::Ended(status) => self.status = Some(ExitStatus::from_raw(status)),
+            Event::FilledDisk => return Err(self.scratch.full_disk()),
+            Event::Started(_) | Event::Done(_) => {}
         }
         Ok(event)
     }

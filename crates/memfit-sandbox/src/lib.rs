@@ -23,7 +23,7 @@ mod sys;
 mod tree;
 mod write_rules;
 
-pub use error::Error;
+pub use error::{Error, is_out_of_space};
 pub use job::{Job, JobSpec, Streams};
 pub use protocol::Policy;
 pub use sandbox::Sandbox;

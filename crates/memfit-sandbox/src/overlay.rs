@@ -5,11 +5,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, Mode, OFlags};
@@ -89,6 +89,12 @@ impl Builder<'_> {
             fs::write(&copy, network::hosts_file())?;
             mount::mount_bind(copy, self.target(&hosts)).context("mounting the hosts file")?;
         }
+        // In a user namespace, the kernel copies up no file of another user. No overlay changes a read-only mount.
+        for path in self.plan.replacements.iter().map(|(_, target)| Path::new(target)) {
+            if File::options().write(true).open(self.target(path)).is_err() {
+                self.cover_with_copy(path).context(format!("covering {}", path.display()))?;
+            }
+        }
         Ok(())
     }
 
@@ -118,17 +124,22 @@ impl Builder<'_> {
             if !writable || !metadata.is_file() || metadata.len() > LARGEST_COPIED_FILE {
                 return self.show_read_only(path);
             }
-            let copy = self.new_store()?.join("file");
-            tree::copy(path, &copy)?;
-            mount::mount_bind(&copy, self.target(path))?;
-            self.layers.push(Layer { at: path.into(), upper: copy, shows_real_files: false });
-            return Ok(());
+            return self.cover_with_copy(path);
         }
         // In a user namespace, the kernel refuses to overlay a folder that holds other mounts.
         if self.plan.mechanism.namespaces == Namespaces::User && self.mounts_in(path).count() > 0 {
             return self.cover_each_entry(path);
         }
         self.overlay(path)
+    }
+
+    fn cover_with_copy(&mut self, file: &Path) -> io::Result<()> {
+        let copy = self.new_store()?.join("file");
+        tree::copy(file, &copy)?;
+        fs::set_permissions(&copy, Permissions::from_mode(file.metadata()?.mode() | 0o600))?;
+        mount::mount_bind(&copy, self.target(file))?;
+        self.layers.push(Layer { at: file.into(), upper: copy, shows_real_files: false });
+        Ok(())
     }
 
     fn mounts_in<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = &'a PathBuf> {

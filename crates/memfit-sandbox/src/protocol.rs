@@ -42,6 +42,13 @@ pub struct Mechanism {
     pub has_own_network: bool,
 }
 
+impl Mechanism {
+    /// By a namespace, or by refusing the job's calls.
+    pub fn can_close_network(self) -> bool {
+        self.has_own_network || self.files == Files::Redirect
+    }
+}
+
 /// Everything that a supervisor needs to know.
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
@@ -97,6 +104,8 @@ pub enum Event {
     Done(bool),
     /// The command's raw wait status, sent once all its descendants are gone.
     Ended(i32),
+    /// In its place, if the job left no room in the scratch folder.
+    FilledDisk,
 }
 
 pub fn send(mut channel: impl Write, message: &impl Serialize) -> io::Result<()> {

@@ -17,25 +17,32 @@ impl Sandbox {
     /// Tries each mechanism for real, best first, and keeps the first that works.
     pub fn new(scratch: &Scratch, policy: Policy) -> Result<Self, Error> {
         let mut reason = String::new();
+        let mut works_if_open = false;
         for mechanism in candidates(sys::landlock_version()) {
             let sandbox = Self { scratch: scratch.clone(), policy, mechanism };
-            if mechanism.files == Files::Real && !policy.unprotected {
+            // The flag never gives up protection that is there.
+            if mechanism.files == Files::Real && (works_if_open || !policy.unprotected) {
                 break;
             }
             match sandbox.try_mechanism() {
-                Ok(()) => return Ok(sandbox),
+                Ok(()) if mechanism.can_close_network() || policy.allow_network => return Ok(sandbox),
+                Ok(()) => works_if_open = true,
+                Err(_) if scratch::is_full(scratch.root()) => return Err(scratch.full_disk()),
                 Err(Error::Setup(failure)) => reason = failure,
-                Err(error @ Error::Scratch(_)) => return Err(error),
+                Err(error @ (Error::Scratch(_) | Error::DiskFull(_))) => return Err(error),
                 // Some filters kill a process that makes a forbidden call.
                 Err(error) => reason = error.to_string(),
             }
+        }
+        if works_if_open {
+            return Err(Error::OpenNetwork);
         }
         Err(Error::NoProtection(format!("ptrace is denied, and no overlay can be mounted: {reason}")))
     }
 
     /// What the protection cannot do, which the user should hear before the job starts.
     pub fn caveats(&self) -> Vec<Caveat> {
-        let Mechanism { files, landlock, has_own_network, .. } = self.mechanism;
+        let Mechanism { files, landlock, .. } = self.mechanism;
         let mut caveats = Vec::new();
         if files == Files::Real {
             caveats.push(caveat::unprotected());
@@ -44,8 +51,6 @@ impl Sandbox {
         }
         if self.policy.allow_network {
             caveats.push(caveat::network_allowed());
-        } else if files != Files::Redirect && !has_own_network {
-            caveats.push(caveat::network_unclosable());
         }
         caveats
     }
@@ -70,7 +75,15 @@ impl Sandbox {
             spec.environment
                 .insert(variable::OFFLINE_HINT.into(), failure::network_closed(self.policy).into());
         }
-        self.start(spec)
+        self.start(spec).map_err(|error| {
+            if scratch::is_full(self.scratch.root()) { self.scratch.full_disk() } else { error }
+        })
+    }
+
+    /// For a job that failed. It may have removed what filled the disk, and then only its output tells.
+    pub fn check_for_full_disk(&self, output_tail: &str) -> Result<(), Error> {
+        let is_full = self.protects_files() && failure::is_for_want_of_space(output_tail);
+        if is_full { Err(self.scratch.full_disk()) } else { Ok(()) }
     }
 
     /// Says how the protection may have caused a failure, given the end of the job's output.
@@ -142,7 +155,7 @@ fn candidates(landlock_version: i64) -> Vec<Mechanism> {
     candidates.insert(rank, overlay(Namespaces::Privileged));
     candidates.push(overlay(Namespaces::User));
     candidates.extend(with(Files::Redirect, false));
-    // Nothing is left that could close the network.
+    // Nothing is left that could close the network, so these are for a job that is allowed it.
     candidates.extend(
         [Namespaces::Privileged, Namespaces::User]
             .map(|it| Mechanism { has_own_network: false, ..overlay(it) }),

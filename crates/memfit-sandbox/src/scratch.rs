@@ -1,7 +1,7 @@
 //! The folder that holds everything a dry run writes, and the janitor process that removes it.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
@@ -12,10 +12,13 @@ use std::sync::Arc;
 
 use rustix::fs::StatVfsMountFlags;
 
-use crate::{Error, protocol, stage, sys, tree};
+use crate::{Error, is_out_of_space, protocol, stage, sys, tree};
 
 /// A Unix socket's whole path has 107 bytes at most.
 const LONGEST_PARENT: usize = 48;
+/// A disk with less is tried last, and with less than the second it counts as full.
+const AMPLE_BYTES: u64 = 64 << 20;
+const LEAST_BYTES: usize = 256 << 10;
 /// NFS, Lustre, GPFS, BeeGFS, Ceph, SMB in three versions, 9P and FUSE. They cannot hold an overlay's upper layer,
 /// and their locks and shared mappings are slow or missing.
 const REMOTE_FILE_SYSTEMS: [i64; 10] = [
@@ -44,7 +47,14 @@ struct Folder {
 
 impl Scratch {
     pub fn create() -> Result<Self, Error> {
-        Folder::create().map(|folder| Self(Arc::new(folder))).map_err(Error::Scratch)
+        let folder = Folder::create().map_err(|error| {
+            if is_out_of_space(&error) {
+                Error::DiskFull(std::env::temp_dir())
+            } else {
+                Error::Scratch(error)
+            }
+        })?;
+        Ok(Self(Arc::new(folder)))
     }
 
     /// A folder that the launcher and its jobs see at the same short path, and really write.
@@ -54,6 +64,10 @@ impl Scratch {
 
     pub(crate) fn root(&self) -> &Path {
         &self.0.root
+    }
+
+    pub(crate) fn full_disk(&self) -> Error {
+        Error::DiskFull(self.root().parent().unwrap_or(self.root()).to_owned())
     }
 }
 
@@ -90,7 +104,25 @@ pub(crate) fn private_folder(prefix: &str, parent: &Path) -> io::Result<PathBuf>
     Ok(builder.tempdir_in(parent)?.keep())
 }
 
-/// The temporary folders, best first: a short path, where programs can run, on a local disk.
+fn free_bytes(folder: &Path) -> u64 {
+    let is_root = rustix::process::geteuid().is_root();
+    // A file system with no limit has no blocks.
+    let mount = rustix::fs::statvfs(folder).ok().filter(|mount| mount.f_blocks > 0);
+    mount.map_or(u64::MAX, |it| if is_root { it.f_bfree } else { it.f_bavail }.saturating_mul(it.f_frsize))
+}
+
+/// Quick enough to ask while a job runs.
+pub(crate) fn looks_full(folder: &Path) -> bool {
+    free_bytes(folder) < LEAST_BYTES as u64
+}
+
+/// Only a write shows that a quota or the inodes are used up.
+pub(crate) fn is_full(folder: &Path) -> bool {
+    let written = tempfile::tempfile_in(folder).and_then(|mut file| file.write_all(&vec![1; LEAST_BYTES]));
+    written.is_err_and(|error| is_out_of_space(&error))
+}
+
+/// The temporary folders, best first: with room, a short path, where programs can run, on a local disk.
 fn parents() -> Vec<PathBuf> {
     let named = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into(), "/dev/shm".into()];
     let mut parents: Vec<_> = named.iter().filter_map(|path| path.canonicalize().ok()).collect();
@@ -98,7 +130,12 @@ fn parents() -> Vec<PathBuf> {
         let forbids_programs =
             rustix::fs::statvfs(path).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC));
         let kind = rustix::fs::statfs(path).map_or(0, |mount| mount.f_type);
-        (path.as_os_str().len() > LONGEST_PARENT, forbids_programs, drawback(kind))
+        (
+            free_bytes(path) < AMPLE_BYTES,
+            path.as_os_str().len() > LONGEST_PARENT,
+            forbids_programs,
+            drawback(kind),
+        )
     });
     parents
 }

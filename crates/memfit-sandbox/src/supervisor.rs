@@ -14,7 +14,7 @@ use crate::protocol::{self, Event, Files, Plan, Request, StartFailure};
 use crate::redirect::{Tracer, View};
 use crate::snapshot::{Layer, PrivateFiles, Snapshot};
 use crate::sys::lock;
-use crate::{confine, downloads, overlay, sys, tree};
+use crate::{confine, downloads, overlay, scratch, sys, tree};
 
 /// What the thread that serves the launcher shares with the one that waits for the job.
 struct Supervised {
@@ -22,6 +22,7 @@ struct Supervised {
     launcher: UnixStream,
     /// `None` once the command has ended, when its process ID may be someone else's.
     command: Option<i32>,
+    was_signalled: bool,
     files: Option<PrivateFiles>,
     /// Keeps an overlay's root within reach.
     root: Option<File>,
@@ -55,6 +56,7 @@ fn supervise(plan: Plan, launcher: UnixStream, requests: BufReader<UnixStream>) 
         plan,
         launcher,
         command: Some(command),
+        was_signalled: false,
         files: None,
         root: None,
         view: None,
@@ -91,12 +93,12 @@ fn supervise(plan: Plan, launcher: UnixStream, requests: BufReader<UnixStream>) 
     let _ = announced.recv();
     let mut job = lock(&job);
     job.command = None;
-    end_descendants();
+    let left_none = !end_descendants();
     if let Some(files) = job.files.take() {
-        downloads::keep(&job.plan, &files);
+        downloads::keep(&job.plan, &files, status == 0 && left_none && !job.was_signalled);
     }
     job.root = None;
-    job.tell(&Event::Ended(status))
+    job.tell(&if scratch::is_full(&job.plan.scratch) { Event::FilledDisk } else { Event::Ended(status) })
 }
 
 /// Forks the command, which isolates itself, reports, and waits for the word to go on.
@@ -162,8 +164,9 @@ impl Supervised {
         protocol::send(&self.launcher, event)
     }
 
-    fn signal(&self, signal: i32) {
+    fn signal(&mut self, signal: i32) {
         if let Some(command) = self.command {
+            self.was_signalled = true;
             sys::kill(command, signal);
         }
     }
@@ -178,7 +181,7 @@ impl Supervised {
 
     fn restore(&mut self) -> bool {
         let (Some(files), Some((snapshot, marked))) = (&self.files, &mut self.mark) else { return false };
-        downloads::keep(&self.plan, files);
+        downloads::keep(&self.plan, files, false);
         let mut view = self.view.as_deref().map(lock);
         if let (Some(view), Some(marked)) = (&mut view, marked) {
             view.clone_from(marked);
@@ -187,14 +190,18 @@ impl Supervised {
     }
 }
 
-/// Kills every descendant. Orphans become this process's children, so each round finds the next.
-fn end_descendants() {
+/// Kills every descendant, and says whether any was alive. Orphans become this process's children, so each round
+/// finds the next.
+fn end_descendants() -> bool {
+    let mut killed_some = false;
     while let Some((changed, _)) = sys::wait_any(libc::WNOHANG) {
         if changed == 0 {
             children().for_each(|child| sys::kill(child, libc::SIGKILL));
             sys::wait_any(0);
+            killed_some = true;
         }
     }
+    killed_some
 }
 
 fn children() -> impl Iterator<Item = i32> {

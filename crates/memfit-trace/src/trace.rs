@@ -44,6 +44,9 @@ pub struct About {
     pub host: Option<HostParts>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_memory_bytes: Option<u64>,
+    /// The variable of PyTorch's allocator as the job had it, such as `PYTORCH_ALLOC_CONF=max_split_size_mb:64`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allocator_settings: Option<String>,
     pub caveats: Vec<Caveat>,
     /// Sentences worth knowing that call for no change.
     pub notes: Vec<String>,

@@ -46,7 +46,7 @@ fn sample() -> Trace {
         framework: Some("PyTorch 2.5.1".into()),
         card: Some(Card { name: "t4".into(), total_bytes: 1024 * MIB, overhead_bytes: 100 * MIB }),
         coverage: Some(Coverage { optimizer_steps: 1, saw_evaluation: true, ..Coverage::default() }),
-        caveats: vec![Caveat { code: "code".into(), message: "A message.".into() }],
+        caveats: vec![Caveat::of_code("code", "A message.")],
         notes: vec!["A note.".into()],
         ..About::default()
     };

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .core import ending
+from .core import channel, ending
 
 # These only time their code, and would hide its lines.
 _TIMING = re.compile(r"\A\s*?%%time *$|^([ \t]*)%time +", re.MULTILINE)
@@ -21,13 +21,8 @@ _MAGIC = re.compile(r"^\s*([%!]|\w+\s*=\s*[%!])", re.MULTILINE)
 
 
 def _cells(path: Path) -> dict[str, str]:
-    try:
-        cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
-        sources = ["".join(cell["source"]).replace("\r\n", "\n") for cell in cells]
-    except OSError as error:
-        ending.refuse("bad-notebook", f"{path.name} cannot be read ({error.strerror}); check its path")
-    except (ValueError, LookupError, TypeError) as error:
-        ending.refuse("bad-notebook", f"{path.name} is not a notebook ({error}); save it again from Jupyter")
+    """The launcher has read the notebook."""
+    sources = [it.replace("\r\n", "\n") for it in json.loads(Path(channel.path("cells.json")).read_bytes())]
     untimed = (
         _TIMING.sub(lambda found: found[1] or "\n" * found[0].count("\n"), source) for source in sources
     )

@@ -2,6 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
+use memfit_protocol::{Judgement, Verdict, judge};
 use memfit_trace::{
     Card, Category, Caveat, Coverage, Device, EventIndex, FindingKind, HostParts, PeakAt, Peaks, Phase,
 };
@@ -19,7 +20,7 @@ pub struct Explanation {
     pub coverage: Option<Coverage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_at: Option<PeakAt>,
-    /// The RAM that one machine would hold in a real run, its parts, and `--host-memory`.
+    /// The RAM that one machine would hold in a real run, its parts, and what the machine has.
     pub host_peak_bytes: Option<u64>,
     pub host: Option<HostParts>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,6 +37,12 @@ pub struct Explanation {
 }
 
 impl Explanation {
+    /// With no card to hold it to, nothing speaks against the job, and only the doubts count.
+    pub fn judge(&self) -> Judgement {
+        let has_room = self.devices.iter().all(|it| it.fits != Some(false)) && self.host_shortage().is_none();
+        judge(if has_room { Verdict::Fits } else { Verdict::TooLarge }, self.coverage, &self.caveats)
+    }
+
     /// What the job needs of the host's RAM and what it may have, if that is less.
     pub fn host_shortage(&self) -> Option<(u64, u64)> {
         self.host_peak_bytes.zip(self.host_memory_bytes).filter(|(needed, limit)| needed > limit)

@@ -85,7 +85,9 @@ fn explain_device(trace: &Trace, device: &DeviceTrace, sites: &Sites, whole: &mu
         let others = replays.then(|| {
             // With one range in each pool, there are no ties between segments.
             let expandable = || replay::cold_peak(device, true, TieBreak::default(), u64::MAX);
-            scope.spawn(move || replay::pool_bytes(device).zip(expandable()))
+            let card_bytes =
+                trace.about.card.as_ref().map_or(lifetimes.peak_bytes(), |card| card.total_bytes);
+            scope.spawn(move || replay::pool_bytes(device, card_bytes).zip(expandable()))
         });
         let recorded = is_cached.then(|| replay::as_recorded(&lifetimes));
         let inference = inference::infer(&lifetimes, sites);
@@ -135,8 +137,15 @@ fn explain_device(trace: &Trace, device: &DeviceTrace, sites: &Sites, whole: &mu
         .filter(|it| it.kind == FindingKind::StaleVariable && it.device == device.device);
     let better =
         stale.map(|it| it.peak_saving_bytes).max().filter(|_| explanation.failed_requests.is_empty());
-    let fragmentation =
-        recorded.as_ref().and_then(|it| findings::fragmentation(&lifetimes, sites, it, &explanation));
+    let fragmentation = recorded.as_ref().and_then(|it| {
+        findings::fragmentation(
+            &lifetimes,
+            sites,
+            it,
+            &explanation,
+            trace.about.allocator_settings.as_deref(),
+        )
+    });
     whole
         .findings
         .extend(fragmentation.filter(|it| better.is_none_or(|saving| saving < it.peak_saving_bytes)));

@@ -39,6 +39,7 @@ pub fn fragmentation(
     sites: &Sites,
     recorded: &Recorded,
     explanation: &DeviceExplanation,
+    settings: Option<&str>,
 ) -> Option<Finding> {
     if recorded.expandable || lifetimes.device.outline.inconsistent {
         return None;
@@ -78,11 +79,14 @@ pub fn fragmentation(
         (pinned, saving, String::new())
     };
     let fix = if saving >= pinned.bytes / SMALLEST_SHARE {
-        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        format!("Set {}.", with_expandable_segments(settings))
     } else if pinned.free_page_bytes >= pinned.bytes / SMALLEST_SHARE {
-        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. With room to spare the peak stays, but a full card then gets the free pages back."
+        format!(
+            "Set {}. With room to spare the peak stays, but a full card then gets the free pages back.",
+            with_expandable_segments(settings)
+        )
     } else {
-        "Make the long-lived tensors before the short-lived ones, or move them to the CPU. Expandable segments would not help."
+        "Make the long-lived tensors before the short-lived ones, or move them to the CPU. Expandable segments would not help.".to_owned()
     };
     let first = pinned.pins.iter().find(|pin| pin.file.is_some());
     Some(Finding {
@@ -97,11 +101,25 @@ pub fn fragmentation(
             Size(pinned.free_bytes),
             Size(pinned.bytes)
         ),
-        fix: fix.to_owned(),
+        fix,
         pins: pinned.pins,
         segments: pinned.segments,
         ..Finding::default()
     })
+}
+
+/// The job's other settings stay, in the variable that it has.
+fn with_expandable_segments(settings: Option<&str>) -> String {
+    let (name, value) = settings.and_then(|it| it.split_once('=')).unwrap_or_default();
+    let name = if name == "PYTORCH_ALLOC_CONF" { name } else { "PYTORCH_CUDA_ALLOC_CONF" };
+    // This goes into a shell, and the settings may come from anybody's file.
+    let is_plain = |part: &str| part.chars().all(|it| it.is_ascii_alphanumeric() || "_:.[]>".contains(it));
+    let parts = value
+        .split(',')
+        .map(str::trim)
+        .filter(|it| !it.is_empty() && is_plain(it) && !it.contains("expandable"));
+    let value = parts.chain(["expandable_segments:True"]).collect::<Vec<_>>().join(",");
+    if value.contains(['[', '>']) { format!("{name}='{value}'") } else { format!("{name}={value}") }
 }
 
 impl Pinned {

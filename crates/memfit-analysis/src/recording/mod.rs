@@ -73,6 +73,7 @@ fn interpret(mut recording: Recording) -> (u64, Trace) {
 
     trace.about = About {
         framework: Some(header.framework.clone()),
+        allocator_settings: Some(header.allocator_settings.clone()).filter(|it| !it.ends_with('=')),
         coverage: Some(Coverage {
             optimizer_steps: course.steps.len() as u64,
             saw_evaluation: course.saw_evaluation(),

@@ -109,7 +109,8 @@ pub enum Step {
 #[derive(Debug)]
 pub struct Search {
     candidates: Candidates,
-    budget_bytes: u64,
+    /// What forecasts must stay within. A trial may show that the allocator gets less than was thought.
+    pub budget_bytes: u64,
     allocator: Allocator,
     /// In rising order, since every trial is above the largest that has fitted.
     fitted: Vec<Sample>,

@@ -39,6 +39,7 @@ pub fn read(path: &Path, card: Option<&CardChoice>) -> Result<Subject, Failure> 
     let name = name(path);
     match input {
         Ok(Input::Trace(mut trace)) => {
+            trace.about.command = memfit_secrets::hide_in_command(&trace.about.command);
             card.map_or(Ok(()), |card| mark_card(&mut trace, card))?;
             Ok(Subject::Memory(Box::new(explain(&trace)), Some(trace)))
         }
@@ -63,7 +64,7 @@ fn mark_card(trace: &mut Trace, choice: &CardChoice) -> Result<(), Failure> {
         Err(failure) if !choice.gpu.is_empty() => return Err(failure),
         _ => return Ok(()),
     };
-    let card = trace.about.card.insert(chosen.for_trace());
+    let card = trace.about.card.insert(chosen.for_trace(0));
     if choice.gpu.is_empty() {
         "the card".clone_into(&mut card.name);
     }

@@ -4,6 +4,7 @@ use memfit_analysis::explain::{Explanation, explain};
 use memfit_analysis::findings::{evidence_of_wrong_device, framework_pools, worker_copies};
 use memfit_analysis::recording;
 use memfit_launch::{CardSpec, Ending, Extent, Reach, Run, Steps, Trials};
+use memfit_protocol::caveat::Severity;
 use memfit_protocol::{Rank, SEARCHED, caveat};
 use memfit_trace::{Device, FindingKind, Trace};
 
@@ -37,18 +38,21 @@ fn record_once(attempt: &mut Attempt, extent: Extent) -> Result<Subject, Failure
     if let Ending::Failed(failure) = run.ending {
         return Err(Failure::of_job(failure, "", ""));
     }
+    let mut strays = card.caveat_on_strays(&run, &run);
     if let [_, last] = attempt.ranks_to_try()?[..] {
         // The first card is the one that gets what is meant for the others, so only a later rank shows that.
         trials.stand_for(last);
         let last_run = trials.run_recorded(None, &spec)?;
-        if last_run.fitted() && last_run.caveats.iter().any(|caveat| caveat.code == caveat::WRONG_DEVICE) {
+        if last_run.fitted() && last_run.stray.is_some() {
+            strays = card.caveat_on_strays(&last_run, &run);
             run = last_run;
         }
     }
 
     OffCardUse::with_caveats(&mut run, &card, card.budget(1.0)?);
-    let command = attempt.job.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-    let mut caveats = Vec::new();
+    let command = memfit_secrets::hide_in_command(&attempt.job.command);
+    // Where the card has room for them, the finding says more than the caveat.
+    let mut caveats = Vec::from_iter(strays.filter(|caveat| caveat.severity == Severity::Fatal));
     if extent.steps != Steps::All && !run.coverage.whole_run {
         caveats.extend((!run.coverage.saw_evaluation).then(caveat::run_saw_no_evaluation));
         caveats.extend(run.shapes_varied.then(caveat::run_shapes_varied));
@@ -85,8 +89,12 @@ fn explain_totals(
     } else {
         None
     };
-    let totals =
-        framework_pools::explain(&pool, plain.as_ref().unwrap_or(&pool), &card.for_trace(), run.fitted());
+    let totals = framework_pools::explain(
+        &pool,
+        plain.as_ref().unwrap_or(&pool),
+        &card.for_trace(run.nccl_bytes),
+        run.fitted(),
+    );
     let ran_out = (!run.fitted()).then(|| caveat::framework_ran_out_of_memory(&pool.framework));
     let caveats = ran_out.into_iter().chain(run.caveats.clone()).chain(totals.caveats).collect();
     Ok(Some(Explanation { coverage: Some(run.coverage), caveats, ..totals }))
@@ -113,7 +121,7 @@ pub fn trace_of(run: &Run, card: &ChosenCard) -> Result<Option<Trace>, Failure> 
     trace.evidence.extend(copies.filter_map(|copies| worker_copies(copies, run.off_card.ranks, host_bytes)));
     let about = &mut trace.about;
     (about.host, about.host_memory_bytes) = (off_card.host, off_card.host_memory_bytes);
-    about.card = Some(card.for_trace());
+    about.card = Some(card.for_trace(run.nccl_bytes));
     about.coverage = Some(run.coverage);
     about.peak_at.clone_from(&run.peak_at);
     if run.coverage.skipped_steps > 0 {
@@ -121,8 +129,7 @@ pub fn trace_of(run: &Run, card: &ChosenCard) -> Result<Option<Trace>, Failure> 
             "Skipped steps could need no more than those that ran, and show no activations.".to_owned(),
         );
     }
-    // The finding says more of a wrong device than the caveat.
-    about.caveats.extend(run.caveats.iter().filter(|caveat| caveat.code != caveat::WRONG_DEVICE).cloned());
+    about.caveats.extend(run.caveats.iter().cloned());
     if matches!(run.ending, Ending::OutOfMemory(_)) {
         about.caveats.insert(0, caveat::ran_out_of_memory());
     }

@@ -1,4 +1,4 @@
-//! The smallest `memfit run --limit` that a job runs in, and how many copies a card holds.
+//! The `memfit run --limit` for a job, and how many copies a card holds.
 
 use memfit_device::MIB;
 use memfit_launch::{CardSpec, Error, Trials};
@@ -20,7 +20,7 @@ pub fn count(
     question: &Question,
     answer: &mut Answer,
 ) -> Result<(), Failure> {
-    let (overhead, peaks) = (card.card.overhead_bytes, answer.run.peaks);
+    let (overhead, peaks) = (answer.report.budget.overhead_bytes, answer.run.peaks);
     let limits: Vec<u64> = match &answer.run.workload {
         Some(workload) => vec![question.allocator.smallest_capacity(workload), peaks.peak_reserved_bytes],
         None => MULTIPLES
@@ -35,12 +35,18 @@ pub fn count(
         // The trial itself ran within its reserved peak.
         let is_proved = answer.run.workload.is_some() && usable >= peaks.peak_reserved_bytes;
         if limit <= room && (is_proved || runs_within(trials, card, limit)?) {
+            // A limit is hard, so it gets the margin that the card does.
+            let limit =
+                ((limit as f64 / question.fraction) as u64).next_multiple_of(MIB).min(room / MIB * MIB);
+            let used = answer.report.off_card;
+            let in_ram =
+                used.host_memory_bytes.zip(used.host_peak_bytes).and_then(|(all, one)| all.checked_div(one));
             answer.report.smallest_limit_bytes = Some(limit);
-            answer.report.copies = Some(room / limit);
+            answer.report.copies = Some((room / limit).min(in_ram.unwrap_or(u64::MAX)));
             return Ok(());
         }
     }
-    answer.run.caveats.push(caveat::no_smallest_limit());
+    answer.report.caveats.push(caveat::no_smallest_limit());
     Ok(())
 }
 

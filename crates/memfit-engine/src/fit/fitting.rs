@@ -6,11 +6,12 @@ use memfit_launch::{Ending, Reach, Run, Steps, Trials};
 use memfit_protocol::{Caveat, caveat};
 
 use super::question::Question;
-use super::report::{Confirmation, FitReport, Limit, Verdict};
+use super::report::{Confirmation, FitReport, Judged, Limit, Verdict};
 use super::searching::Searching;
 use super::trying::{Trying, is_over_host_memory};
-use crate::card::ChosenCard;
+use crate::card::{ChosenCard, stray_caveat};
 use crate::failure::{Failure, Fault};
+use crate::job::Attempt;
 use crate::off_card::OffCardUse;
 use crate::trial_row::TrialRow;
 
@@ -33,7 +34,7 @@ impl Answer {
     ) -> Result<Option<T>, Failure> {
         match result {
             Err(failure) if !matches!(failure.fault, Fault::Interrupted(_)) => {
-                self.run.caveats.push(caveat::report_incomplete(addition, failure.error.last_words()));
+                self.report.caveats.push(caveat::report_incomplete(addition, failure.error.last_words()));
                 Ok(None)
             }
             other => other.map(Some),
@@ -42,9 +43,13 @@ impl Answer {
 
     /// The size that the peaks are of: the answer, or if nothing fits the smallest that was tried.
     pub fn size_run(&self) -> Option<u64> {
-        self.report
-            .batch_size
-            .or_else(|| self.report.trials.iter().filter_map(|trial| trial.batch_size).min())
+        self.report.size.or_else(|| self.report.trials.iter().filter_map(|trial| trial.batch_size).min())
+    }
+
+    pub fn finish(self, attempt: &Attempt) -> Judged {
+        let mut report = self.report;
+        report.caveats = attempt.conclude(report.caveats);
+        report.into()
     }
 }
 
@@ -72,19 +77,21 @@ impl<'a> Fitting<'a> {
 
     /// One trial of the whole run.
     pub fn fits_at(mut self, size: Option<u64>) -> Result<bool, Failure> {
-        Ok(self.0.trial(size, Reach::Whole)?.fitted())
+        let run = self.0.trial(size, Reach::Whole)?;
+        Ok(run.fitted() && run.passed_limit.is_none())
     }
 
     pub fn answer_question(mut self) -> Result<Answer, Failure> {
-        self.answer_for_ranks().map_err(|failure| self.0.with_trials(failure))
+        let mut answer = self.answer_for_ranks().map_err(|failure| self.0.with_trials(failure))?;
+        answer.report.caveats = caveat::merge([answer.report.caveats, self.0.card.caveats.clone()].concat());
+        Ok(answer)
     }
 
     /// The search, on each rank that counts.
     fn answer_for_ranks(&mut self) -> Result<Answer, Failure> {
         if self.0.question.is_server
-            && let Some(mut answer) = self.serve()?
+            && let Some(answer) = self.serve()?
         {
-            answer.run.caveats.extend(self.0.card.caveats.clone());
             return Ok(answer);
         }
         let mut answer = match self.0.question.candidates {
@@ -94,26 +101,42 @@ impl<'a> Fitting<'a> {
         if let [first, last] = self.0.question.ranks[..] {
             let mut other = last;
             // Each round lowers the answer, until one size has fitted both ranks.
-            while answer.report.fits {
+            while answer.report.has_room() {
                 let Some(lower) = self.lower_for_rank(other, &mut answer)? else { break };
                 answer = lower;
                 other = first + last - other;
             }
             self.0.trials.stand_for(first);
         }
+        let mut answer = self.leave_room_for_strays(answer)?;
         // What the whole run lacks cannot change the answer.
         let steps = self.0.question.request.extent.steps;
         if steps != Steps::All && !(steps == Steps::Auto && answer.run.coverage.whole_run) {
-            answer.run.caveats.splice(..0, coverage_caveats(&answer.run));
+            answer.report.caveats.splice(..0, coverage_caveats(&answer.run));
         }
-        answer.run.caveats.extend(self.0.card.caveats.clone());
+        Ok(answer)
+    }
+
+    /// If a rank uses another's card, so do the rest. The answer is then held to what they leave of that card.
+    fn leave_room_for_strays(&mut self, mut answer: Answer) -> Result<Answer, Failure> {
+        let (Some(stray), Some(&rank)) = (answer.run.stray, self.0.question.ranks.first()) else {
+            return Ok(answer);
+        };
+        let total = self.0.card.strays_bytes(&answer.run);
+        if answer.report.has_room()
+            && answer.report.peaks.peak_reserved_bytes + total > answer.report.budget_bytes
+        {
+            self.0.budget = self.0.budget.with_more_overhead(total);
+            answer = self.lower_for_rank(rank, &mut answer)?.unwrap_or(answer);
+        }
+        answer.report.caveats.push(stray_caveat(stray, total, answer.report.outcome != Verdict::TooLarge));
         Ok(answer)
     }
 
     /// Runs the answer as another rank. If it does not fit there, gives that rank's own answer.
     fn lower_for_rank(&mut self, rank: u32, answer: &mut Answer) -> Result<Option<Answer>, Failure> {
         self.0.trials.stand_for(rank);
-        let batch = answer.report.batch_size;
+        let batch = answer.report.size;
         let run = self.0.trial(batch, Reach::Whole)?;
         answer.report.trials.clone_from(&self.0.rows);
         match (&run.ending, batch.zip(self.0.question.candidates)) {
@@ -125,11 +148,18 @@ impl<'a> Fitting<'a> {
                 if run.peaks.peak_allocated_bytes > answer.report.peaks.peak_allocated_bytes {
                     (answer.report.peaks, answer.report.peak_at) = (run.peaks, run.peak_at);
                 }
-                answer.run.caveats.extend(run.caveats);
+                if !run.coverage.whole_run && answer.report.coverage.whole_run {
+                    answer.report.coverage = run.coverage;
+                }
+                answer.run.stray = answer.run.stray.or(run.stray);
+                answer.report.caveats.extend(run.caveats);
                 Ok(None)
             }
+            (Ending::Failed(failure), Some((batch, candidates))) if failure.limit.is_some() => {
+                self.search(candidates, Some((batch, run))).map(Some)
+            }
             (Ending::Failed(_), _) => {
-                answer.run.caveats.push(caveat::rank_not_run(rank));
+                answer.report.caveats.push(caveat::rank_not_run(rank));
                 Ok(None)
             }
         }
@@ -172,7 +202,7 @@ impl<'a> Fitting<'a> {
         let mut answer = self.answer(Verdict::Fits, Some(batch), run);
         (answer.report.limited_by, answer.report.launch_limit) = (Some(limit), launch_limit);
         answer.report.refused = refusal.unwrap_or_default();
-        answer.run.caveats.extend(match limit {
+        answer.report.caveats.extend(match limit {
             Limit::Memory | Limit::HostMemory | Limit::Launch | Limit::Model => None,
             Limit::Max => Some(caveat::max_reached(batch)),
             Limit::Data => Some(caveat::data_exhausted()),
@@ -183,15 +213,14 @@ impl<'a> Fitting<'a> {
     /// Runs the answer on the local card.
     pub fn confirm(&mut self, report: &mut FitReport) -> Result<(), Failure> {
         self.0.say("confirming on the local card");
-        let run = self.0.trials.run_for_real(report.batch_size)?;
+        let run = self.0.trials.run_for_real(report.size)?;
         if let Ending::Failed(failure) = run.ending {
             return Err(Failure::of_job(failure, " on the local card", ""));
         }
-        report.fits = run.fitted();
-        if !report.fits {
-            report.verdict = Verdict::TooLarge;
+        if !run.fitted() {
+            report.outcome = Verdict::TooLarge;
         }
-        report.confirmation = Some(Confirmation { fits: report.fits, peaks: run.peaks });
+        report.confirmation = Some(Confirmation { fits: run.fitted(), peaks: run.peaks });
         Ok(())
     }
 
@@ -206,12 +235,11 @@ impl<'a> Fitting<'a> {
             return Ok(answer);
         }
         self.0.say("measuring the shortfall");
-        let budget_bytes = self.0.budget.bytes();
         let (refusal, mut failed_at) = ((batch, failed_in(&refused)), refused.peak_at.clone());
         let grew = matches!(&refused.ending, Ending::OutOfMemory(details) if details.grew);
         self.0.trials.set_reach(if refused.is_final { Reach::Whole } else { Reach::Short });
         let measured = self.0.trials.run(batch, &self.0.card.unlimited(self.0.budget))?;
-        let (run, needed) = if measured.fitted() {
+        let (mut run, needed) = if measured.fitted() {
             let replayed = measured
                 .workload
                 .as_ref()
@@ -225,38 +253,42 @@ impl<'a> Fitting<'a> {
             lower_bound(refused)
         };
 
-        let whole_card = self.0.budget.whole_card();
-        let has_margin = self.0.tells_tight && whole_card.bytes() > budget_bytes;
+        let (whole_card, budget) = (self.0.budget.whole_card(), self.0.budget_of(&run));
+        let (budget_bytes, card_bytes) = (budget.bytes(), budget.whole_card().bytes());
+        let has_margin = self.0.tells_tight && card_bytes > budget_bytes;
         let mut tight = false;
-        if has_margin && (grew || run.peaks.peak_requested_bytes <= whole_card.bytes()) {
+        if has_margin && (grew || run.peaks.peak_requested_bytes <= card_bytes) {
             self.0.trials.set_reach(Reach::Whole);
             let on_whole_card = self.0.trials.run(batch, &self.0.card.null_card(whole_card))?;
             tight = on_whole_card.fitted()
                 && OffCardUse::of(&on_whole_card, self.0.card, whole_card).host_excess().is_none();
-            if matches!(on_whole_card.ending, Ending::OutOfMemory(_)) {
+            if tight {
+                // That it runs with no margin rests on this trial.
+                (run.coverage, run.caveats) = (on_whole_card.coverage, on_whole_card.caveats);
+            } else if matches!(on_whole_card.ending, Ending::OutOfMemory(_)) {
                 // That is where a real run would die.
                 failed_at = on_whole_card.peak_at;
             }
         }
-        let needed = if tight { needed.min(whole_card.bytes()) } else { needed };
+        let needed = if tight { needed.min(card_bytes) } else { needed };
         let mut answer = self.answer(if tight { Verdict::Tight } else { Verdict::TooLarge }, None, run);
         (answer.report.refused, answer.report.peak_at) = (refusal, failed_at);
         answer.report.shortfall_bytes = Some(needed.saturating_sub(budget_bytes).max(SMALLEST_SHORTFALL));
         Ok(answer)
     }
 
-    pub(super) fn answer(&self, verdict: Verdict, batch_size: Option<u64>, mut run: Run) -> Answer {
+    pub(super) fn answer(&self, outcome: Verdict, size: Option<u64>, mut run: Run) -> Answer {
         let off_card = OffCardUse::with_caveats(&mut run, self.0.card, self.0.budget);
+        let budget = self.0.budget_of(&run);
         let report = FitReport {
             gpu: self.0.card.card.name.clone(),
             instance: self.0.card.instance.map(Into::into),
-            fits: verdict == Verdict::Fits,
-            verdict,
-            batch_size,
+            outcome,
+            size,
             searched: self.0.question.candidates.map(|_| self.0.question.searched.clone()),
             limited_by: None,
-            budget_bytes: self.0.budget.bytes(),
-            budget: self.0.budget,
+            budget_bytes: budget.bytes(),
+            budget,
             memory_is_free: self.0.card.free_bytes.is_some(),
             peaks: run.peaks,
             off_card,
@@ -280,6 +312,7 @@ impl<'a> Fitting<'a> {
             advice_is_partial: false,
             explanation: None,
             confirmation: None,
+            caveats: std::mem::take(&mut run.caveats),
         };
         Answer { report, run }
     }
@@ -302,7 +335,10 @@ fn coverage_caveats(run: &Run) -> Vec<Caveat> {
     let no_evaluation =
         if run.coverage.whole_run { caveat::job_had_no_evaluation } else { caveat::trial_saw_no_evaluation };
     let unseen = (!run.coverage.saw_evaluation).then(no_evaluation);
-    unseen.into_iter().chain(run.shapes_varied.then(caveat::trial_shapes_varied)).collect()
+    unseen
+        .into_iter()
+        .chain((run.shapes_varied && !run.coverage.whole_run).then(caveat::trial_shapes_varied))
+        .collect()
 }
 
 fn failed_in(run: &Run) -> Option<String> {

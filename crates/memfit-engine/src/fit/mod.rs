@@ -14,7 +14,6 @@ mod variants;
 use memfit_analysis::explain::explain;
 use memfit_device::{Budget, Size};
 use memfit_launch::Trials;
-use memfit_protocol::Caveat;
 
 use crate::card::ChosenCard;
 use crate::explain::recording::trace_of;
@@ -25,10 +24,9 @@ use question::Question;
 pub use question::Request;
 pub use report::*;
 
-pub fn fit(job: &Job, request: &Request, progress: &dyn Progress) -> Result<(Report, Vec<Caveat>), Failure> {
+pub fn fit(job: &Job, request: &Request, progress: &dyn Progress) -> Result<Report, Failure> {
     if !request.vary.is_empty() {
-        return variants::compare(job, request, progress)
-            .map(|(report, caveats)| (Report::Variants(report), caveats));
+        return variants::compare(job, request, progress).map(Report::Variants);
     }
     job.attempt(progress, |attempt| {
         let question = Question::new(request, attempt)?;
@@ -37,11 +35,10 @@ pub fn fit(job: &Job, request: &Request, progress: &dyn Progress) -> Result<(Rep
         let cards = named.iter().map(|card| attempt.choose(card)).collect::<Result<Vec<_>, _>>()?;
         let mut trials = trials(attempt, &question, &cards[0])?;
         if list.is_some() {
-            let (report, caveats) = cards::compare(&question, &mut trials, &cards)?;
-            return Ok((Report::Cards(report), attempt.conclude(caveats)));
+            return cards::compare(attempt, &question, &mut trials, &cards).map(Report::Cards);
         }
-        let Answer { report, run } = answer_in_full(job, &question, &mut trials, &cards[0])?;
-        Ok((Report::Card(Box::new(report)), attempt.conclude(run.caveats)))
+        let answer = answer_in_full(job, &question, &mut trials, &cards[0])?;
+        Ok(Report::Card(Box::new(answer.finish(attempt))))
     })
 }
 
@@ -67,7 +64,7 @@ fn answer_in_full(
     let request = question.request;
     let mut answer = Fitting::new(trials, card, question, "")?.answer_question()?;
     let can_share = !job.on_cpu && question.ranks.is_empty() && !question.is_server;
-    if answer.report.fits && question.candidates.is_none() && can_share {
+    if answer.report.judge().fits && question.candidates.is_none() && can_share {
         let counted = copies::count(trials, card, question, &mut answer);
         answer.go_without("the count of copies", counted)?;
     }
@@ -77,12 +74,17 @@ fn answer_in_full(
     if request.advise {
         advise::advise(question, trials, card, &mut answer)?;
     }
-    if request.confirm && answer.report.fits {
+    if request.confirm && answer.report.judge().fits {
         let confirmed = Fitting::new(trials, card, question, "")?.confirm(&mut answer.report);
         answer.go_without("the run on the local card", confirmed)?;
     }
     let is_explained = answer.report.explanation.is_some();
-    if !answer.report.fits && request.explain && !is_explained && !job.on_cuda_pool && !question.is_server {
+    if !answer.report.has_room()
+        && request.explain
+        && !is_explained
+        && !job.on_cuda_pool
+        && !question.is_server
+    {
         question.progress.step("seeing where the memory goes");
         let explained = explain_the_peak(trials, card, &mut answer);
         answer.go_without("what the peak is made of", explained)?;
@@ -91,7 +93,8 @@ fn answer_in_full(
 }
 
 fn explain_the_peak(trials: &mut Trials, card: &ChosenCard, answer: &mut Answer) -> Result<(), Failure> {
-    let run = trials.run_recorded(answer.size_run(), &card.unlimited(answer.report.budget))?;
+    let run = trials
+        .run_recorded(answer.size_run(), &card.unlimited(card.budget(answer.report.budget.fraction)?))?;
     answer.report.explanation = trace_of(&run, card)?.as_ref().map(explain);
     Ok(())
 }

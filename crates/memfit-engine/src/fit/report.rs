@@ -3,8 +3,8 @@
 use memfit_analysis::explain::Explanation;
 use memfit_device::{Budget, Instance};
 use memfit_launch::Values;
-pub use memfit_protocol::Serving;
-use memfit_protocol::{ChangeKind, Coverage, PeakAt, Peaks, SEARCHED};
+use memfit_protocol::{Caveat, ChangeKind, Coverage, PeakAt, Peaks, SEARCHED, judge};
+pub use memfit_protocol::{Judgement, Serving, Verdict};
 use serde::Serialize;
 
 use crate::failure::ErrorReport;
@@ -14,28 +14,46 @@ use crate::trial_row::TrialRow;
 #[derive(Debug, Serialize)]
 #[serde(untagged)]
 pub enum Report {
-    Card(Box<FitReport>),
+    Card(Box<Judged>),
     Cards(CardsReport),
     Variants(VariantsReport),
 }
 
 impl Report {
-    pub fn fits(&self) -> bool {
+    pub fn judgement(&self) -> &Judgement {
         match self {
-            Self::Card(report) => report.fits,
-            Self::Cards(report) => report.fits,
-            Self::Variants(report) => report.fits,
+            Self::Card(answer) => &answer.judgement,
+            Self::Cards(CardsReport { overall, .. }) | Self::Variants(VariantsReport { overall, .. }) => {
+                &overall.judgement
+            }
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Verdict {
-    Fits,
-    /// Over the budget, but within the card.
-    Tight,
-    TooLarge,
+/// The finished answer for one card.
+#[derive(Debug, Serialize)]
+pub struct Judged {
+    #[serde(flatten)]
+    pub judgement: Judgement,
+    /// Null unless it fits.
+    pub batch_size: Option<u64>,
+    #[serde(flatten)]
+    pub report: FitReport,
+}
+
+impl From<FitReport> for Judged {
+    fn from(mut report: FitReport) -> Self {
+        let mut judgement = report.judge();
+        // The first line promises the plan too.
+        if let Some(Some(Plan { outcome, .. })) = &report.plan
+            && outcome.judgement.fits
+        {
+            judgement = judgement.with_doubts_of(&outcome.judgement);
+            report.caveats =
+                memfit_protocol::caveat::merge([report.caveats, outcome.caveats.clone()].concat());
+        }
+        Self { batch_size: report.size.filter(|_| judgement.fits), judgement, report }
+    }
 }
 
 /// What kept the answer from being larger.
@@ -43,7 +61,7 @@ pub enum Verdict {
 #[serde(rename_all = "kebab-case")]
 pub enum Limit {
     Memory,
-    /// `--host-memory`.
+    /// The machine's RAM.
     HostMemory,
     Max,
     Data,
@@ -85,15 +103,17 @@ pub struct Confirmation {
     pub peaks: Peaks,
 }
 
+/// What the trials on one card showed.
 #[derive(Clone, Debug, Serialize)]
-#[allow(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct FitReport {
     pub gpu: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance: Option<InstanceRow>,
-    pub fits: bool,
-    pub verdict: Verdict,
-    pub batch_size: Option<u64>,
+    /// What memory alone says, and the largest size that it allows. Users get [`Self::judge`].
+    #[serde(skip)]
+    pub outcome: Verdict,
+    #[serde(skip)]
+    pub size: Option<u64>,
     /// What that size is called.
     pub searched: Option<String>,
     pub limited_by: Option<Limit>,
@@ -129,7 +149,7 @@ pub struct FitReport {
     /// Runs that were forked from a warm parent.
     pub forked_runs: u32,
     pub world_size: u32,
-    /// For a job that fits as it stands: the least `memfit run --limit` that it ran in, and how many the card holds.
+    /// For a job that fits as it stands: its `memfit run --limit`, with the margin, and how many the card holds.
     pub smallest_limit_bytes: Option<u64>,
     pub copies: Option<u64>,
     /// Where the memory goes, when nothing fits.
@@ -150,9 +170,18 @@ pub struct FitReport {
     #[serde(skip)]
     pub advice_is_partial: bool,
     pub confirmation: Option<Confirmation>,
+    pub caveats: Vec<Caveat>,
 }
 
 impl FitReport {
+    pub fn judge(&self) -> Judgement {
+        judge(self.outcome, Some(self.coverage), &self.caveats)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.outcome == Verdict::Fits
+    }
+
     pub fn size_name(&self) -> &str {
         self.searched.as_deref().unwrap_or(SEARCHED)
     }
@@ -173,29 +202,55 @@ pub struct ChangeInWords {
 }
 
 /// The answer with some changes.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Outcome {
-    pub fits: bool,
+    #[serde(flatten)]
+    pub judgement: Judgement,
     pub batch_size: Option<u64>,
+    /// What memory alone says.
+    #[serde(skip)]
+    pub has_room: bool,
+    #[serde(skip)]
+    pub size: Option<u64>,
     #[serde(flatten)]
     pub peaks: Peaks,
     pub host_peak_bytes: Option<u64>,
     /// If it does not fit: by how much, and the phase that ran out.
     pub shortfall_bytes: Option<u64>,
     pub failed_in: Option<String>,
+    pub coverage: Coverage,
+    pub caveats: Vec<Caveat>,
 }
 
 impl Outcome {
     pub(crate) fn of(report: &FitReport) -> Self {
-        let &FitReport { fits, batch_size, peaks, shortfall_bytes, .. } = report;
-        let failed_in = report.refused.1.clone().filter(|_| !fits);
+        let (&FitReport { size, peaks, shortfall_bytes, coverage, .. }, judgement) = (report, report.judge());
         Self {
-            fits,
-            batch_size,
+            batch_size: size.filter(|_| judgement.fits),
+            judgement,
+            has_room: report.has_room(),
+            size,
             peaks,
             host_peak_bytes: report.off_card.host_peak_bytes,
             shortfall_bytes,
-            failed_in,
+            failed_in: report.refused.1.clone().filter(|_| !report.has_room()),
+            coverage,
+            caveats: report.caveats.clone(),
+        }
+    }
+
+    pub(crate) fn of_failure() -> Self {
+        Self {
+            judgement: judge(Verdict::CannotRun, None, &[]),
+            batch_size: None,
+            has_room: false,
+            size: None,
+            peaks: Peaks::default(),
+            host_peak_bytes: None,
+            shortfall_bytes: None,
+            failed_in: None,
+            coverage: Coverage::default(),
+            caveats: Vec::new(),
         }
     }
 }
@@ -238,11 +293,22 @@ pub struct Obstacle {
     pub gpu_count: Option<u64>,
 }
 
+/// What a table says as a whole.
+#[derive(Debug, Serialize)]
+pub struct Overall {
+    /// It fits if any row does.
+    #[serde(flatten)]
+    pub judgement: Judgement,
+    /// Of the first row that gave an answer, or of one that saw less of the run.
+    pub coverage: Coverage,
+    /// Of all rows.
+    pub caveats: Vec<Caveat>,
+}
+
 #[derive(Debug, Serialize)]
 pub struct VariantsReport {
-    /// In at least one variant.
-    pub fits: bool,
-    pub coverage: Coverage,
+    #[serde(flatten)]
+    pub overall: Overall,
     pub variants: Vec<VariantRow>,
 }
 
@@ -255,22 +321,22 @@ pub struct VariantRow {
 
 #[derive(Debug, Serialize)]
 pub struct CardsReport {
-    /// On at least one card.
-    pub fits: bool,
-    /// Of the first card that gave an answer, or of one that saw less of the run.
-    pub coverage: Coverage,
+    #[serde(flatten)]
+    pub overall: Overall,
     pub cards: Vec<CardRow>,
 }
 
 #[derive(Debug, Serialize)]
 #[serde(untagged)]
 pub enum CardRow {
-    Answered(Box<FitReport>),
+    Answered(Box<Judged>),
     /// The job failed on this card, as one that needs bfloat16 does on an old one.
     Failed {
         gpu: String,
-        fits: bool,
+        #[serde(flatten)]
+        judgement: Judgement,
         batch_size: Option<u64>,
         error: ErrorReport,
+        caveats: Vec<Caveat>,
     },
 }

@@ -1,6 +1,7 @@
 //! Runs the trials that the search asks for. Short ones find a size, and one of the whole run has to agree.
 
 use memfit_analysis::search::{Candidates, Outcome, Sample, Search, Step};
+use memfit_device::Budget;
 use memfit_launch::{Ending, Reach, Run, Trials};
 
 use super::question::Question;
@@ -24,6 +25,7 @@ pub struct Searching {
     pub refused: Option<(u64, Run)>,
     /// Until then, a trial that could end the search follows the whole run at once.
     has_tried_whole: bool,
+    budget: Budget,
     /// Sizes to try before any that the search would choose, last first.
     hints: Vec<u64>,
 }
@@ -35,7 +37,7 @@ impl Searching {
             search.record_failure(batch);
         }
         let hints = trying.hint.into_iter().flat_map(|size| [candidates.above(size), size]).collect();
-        Self { search, best: None, refused, has_tried_whole: false, hints }
+        Self { search, best: None, refused, has_tried_whole: false, budget: trying.budget, hints }
     }
 
     /// For trials that skip nothing: a search that skips is far quicker, and leaves them two sizes to prove.
@@ -130,7 +132,7 @@ impl Searching {
         trying.trials.always_run_whole(events.map(|events| (events, batch)));
         let was_as_needed = self.best.as_ref().is_some_and(|short| {
             whole.peaks.peak_requested_bytes as f64 * AS_MUCH <= short.peaks.peak_requested_bytes as f64
-                && needed <= trying.budget.bytes()
+                && needed <= self.search.budget_bytes
         });
         self.search = self.search.again(if was_as_needed { EXCESSES.0 } else { EXCESSES.1 });
         (self.best, self.refused, self.has_tried_whole) = (None, None, false);
@@ -139,6 +141,7 @@ impl Searching {
 
     fn record(&mut self, batch: u64, mut run: Run) {
         if run.fitted() {
+            self.search.budget_bytes = self.budget.with_more_overhead(run.nccl_bytes).bytes();
             self.search.runs_differ |= run.followed && !run.coverage.completed;
             self.search.record_fit(Sample { batch, peaks: run.peaks, workload: run.workload.take() });
             if let Some(samples) = self.best.as_ref().and_then(|smaller| fixed_data_set(smaller, &run, batch))
@@ -228,9 +231,7 @@ pub fn without_outliers(
     let outcome = Searching::new(&trying, candidates, None).narrow(&mut trying);
     trials.leave_out_outliers(false);
     Ok(match outcome? {
-        Outcome::Largest(batch_size) | Outcome::ReachedMax(batch_size)
-            if Some(batch_size) > report.batch_size =>
-        {
+        Outcome::Largest(batch_size) | Outcome::ReachedMax(batch_size) if Some(batch_size) > report.size => {
             Some(WithoutOutliers { share, batch_size })
         }
         _ => None,

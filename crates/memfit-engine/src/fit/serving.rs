@@ -76,7 +76,7 @@ impl Fitting<'_> {
             _ => Limit::Memory,
         };
         let mut answer = self.conclude(Some(context), run)?;
-        answer.report.limited_by = answer.report.fits.then_some(limit);
+        answer.report.limited_by = answer.report.has_room().then_some(limit);
         answer.report.searched_context = true;
         Ok(answer)
     }
@@ -91,8 +91,11 @@ impl Fitting<'_> {
             let unlimited = self.0.trials.run(context, &self.0.card.unlimited(self.0.budget))?;
             if unlimited.serving.is_some() {
                 run = unlimited;
-                shortfall =
-                    run.peaks.peak_reserved_bytes.saturating_sub(self.0.budget.bytes()).max(shortfall);
+                shortfall = run
+                    .peaks
+                    .peak_reserved_bytes
+                    .saturating_sub(self.0.budget_of(&run).bytes())
+                    .max(shortfall);
                 // It sized its cache by a card that was over full.
                 run.serving = run.serving.map(memfit_protocol::Serving::without_cache);
             }

@@ -24,6 +24,8 @@ pub struct Trying<'a> {
     pub budget: Budget,
     pub rows: Vec<TrialRow>,
     latest_batch: Option<u64>,
+    /// Some size has run with no launch refused.
+    has_launched_all: bool,
     /// A size that is likely to fit, and to be near the answer.
     pub hint: Option<u64>,
     /// Whether a job that does not fit is also tried without the margin.
@@ -47,10 +49,16 @@ impl<'a> Trying<'a> {
             budget,
             rows: Vec::new(),
             latest_batch: None,
+            has_launched_all: false,
             hint: None,
             tells_tight: true,
             context,
         })
+    }
+
+    /// What the run's allocator had, beside NCCL.
+    pub fn budget_of(&self, run: &Run) -> Budget {
+        self.budget.with_more_overhead(run.nccl_bytes)
     }
 
     pub fn say(&self, what: &str) {
@@ -75,6 +83,16 @@ impl<'a> Trying<'a> {
                 phase: Some(HOST_RAM.to_owned()),
                 ..OutOfMemory::default()
             });
+        }
+        // Where every size has a launch refused, its caveat decides. Otherwise the answer lies below this size.
+        match run.passed_limit.clone() {
+            Some(limit) if self.has_launched_all && batch.is_some() => {
+                let (how, output) = ("a launch that the card refuses".to_owned(), String::new());
+                run.ending =
+                    Ending::Failed(memfit_launch::Failure { how, output, hint: None, limit: Some(limit) });
+            }
+            Some(_) => {}
+            None => self.has_launched_all |= run.fitted(),
         }
         let (fits, failed_in) = match &run.ending {
             Ending::Fitted => (true, None),

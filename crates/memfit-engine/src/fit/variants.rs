@@ -1,7 +1,6 @@
 //! The same question for each value of `--vary`, in one table.
 
 use memfit_launch::Values;
-use memfit_protocol::{Caveat, caveat};
 
 use super::cards::Table;
 use super::fitting::Fitting;
@@ -12,13 +11,9 @@ use crate::job::{Attempt, Job, Progress};
 
 const MOST_VARIANTS: usize = 64;
 
-pub fn compare(
-    job: &Job,
-    request: &Request,
-    progress: &dyn Progress,
-) -> Result<(VariantsReport, Vec<Caveat>), Failure> {
+pub fn compare(job: &Job, request: &Request, progress: &dyn Progress) -> Result<VariantsReport, Failure> {
     let variants = every_variant(job, request)?;
-    let (mut table, mut caveats) = (Table::default(), Vec::new());
+    let mut table = Table::default();
     // Variants of one process share a session, and so its warm parent.
     let shared = job.attempt_once(progress, |attempt| {
         if let Some((name, _)) = request.vary.iter().find(|(name, _)| attempt.command.uses(name) == 0) {
@@ -26,7 +21,7 @@ pub fn compare(
                 "--vary {name} needs {{{name}}} in the command or in --set; add it"
             )));
         }
-        answer(attempt, request, &variants, &mut table, &mut caveats)
+        answer(attempt, request, &variants, &mut table)
     });
     match shared {
         Err(failure) if failure.surprise.is_none() => return Err(failure),
@@ -36,13 +31,12 @@ pub fn compare(
     for variant in &variants[table.rows.len()..] {
         job.attempt(progress, |attempt| {
             attempt.command = attempt.command.with(variant);
-            answer(attempt, request, std::slice::from_ref(variant), &mut table, &mut caveats)
+            answer(attempt, request, std::slice::from_ref(variant), &mut table)
         })?;
     }
-    let (answers, own) = table.finish()?;
+    let answers = table.finish()?;
     let rows = variants.into_iter().zip(answers.cards).map(|(values, answer)| VariantRow { values, answer });
-    let report = VariantsReport { fits: answers.fits, coverage: answers.coverage, variants: rows.collect() };
-    Ok((report, caveat::merge(own.into_iter().chain(caveats))))
+    Ok(VariantsReport { overall: answers.overall, variants: rows.collect() })
 }
 
 fn answer(
@@ -50,7 +44,6 @@ fn answer(
     request: &Request,
     variants: &[Values],
     table: &mut Table,
-    caveats: &mut Vec<Caveat>,
 ) -> Result<(), Failure> {
     let question = Question::new(request, attempt)?;
     let card = attempt.choose(&attempt.job.card)?;
@@ -59,11 +52,11 @@ fn answer(
         trials.begin_variant(variant.clone())?;
         let words: Vec<String> = variant.iter().map(|(name, value)| format!("{name}={value}")).collect();
         table.add(
+            attempt,
             &card,
             Fitting::new(&mut trials, &card, &question, &(words.join(", ") + ": "))?.answer_question(),
         )?;
     }
-    caveats.extend(attempt.conclude(Vec::new()));
     Ok(())
 }
 

@@ -62,6 +62,13 @@ pub struct Booking {
     entry: Entry,
 }
 
+/// What other users may know of a job: the names of its program and of its script.
+fn public_name(words: &[String]) -> String {
+    let is_script = |word: &&String| Path::new(word).is_file();
+    let shown = words.first().into_iter().chain(words.get(1).filter(is_script));
+    shown.map(|path| path.rsplit('/').next().unwrap_or_default()).collect::<Vec<_>>().join(" ")
+}
+
 impl Booking {
     /// Enters the job in the ledger, and adds the limit to its environment. It has yet to be admitted.
     pub fn open(
@@ -87,10 +94,11 @@ impl Booking {
             limit_bytes: card.terms.limit_bytes,
             is_booked: card.is_visible(),
         };
-        let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
-        let record = Record::new(&words.join(" "), cards.iter().map(share).collect());
+        let words = memfit_secrets::hide_in_command(command);
+        let record = Record::new(&public_name(&words), cards.iter().map(share).collect());
         let terms: Vec<Terms> = cards.iter().map(|card| card.terms).collect();
         let entry = ledger.enter(record, &terms).map_err(|cause| unusable(&ledger, cause))?;
+        entry.keep_command(&words.join(" ")).map_err(|cause| unusable(&ledger, cause))?;
         let inheritance = entry.inheritance().map_err(|cause| unusable(&ledger, cause))?;
 
         libraries.attach(entry.folder(), environment)?;

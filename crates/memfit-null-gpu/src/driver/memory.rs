@@ -283,6 +283,7 @@ mod tests {
             workspace_bytes: None,
             devices: 3,
             overcommit: false,
+            charges_nccl: false,
         };
         let card = NullCard::create(folder.path(), &spec).unwrap();
         // SAFETY: other tests read the environment only through `std`, which locks it.

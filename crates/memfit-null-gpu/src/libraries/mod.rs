@@ -7,6 +7,7 @@ pub mod cudnn_plans;
 mod cudnn_rnn;
 mod cusparse;
 mod nccl;
+pub mod nccl_buffers;
 
 use std::any::Any;
 use std::collections::HashMap;

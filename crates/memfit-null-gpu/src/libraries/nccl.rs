@@ -3,12 +3,12 @@
 use std::cell::RefCell;
 
 use memfit_null_card::MAX_DEVICES;
-use memfit_protocol::caveat;
 
-use super::{forget, load, store};
-use crate::abi::{Handle, Out, new_handle};
+use super::{forget, load, nccl_buffers, store};
+use crate::abi::{Handle, In, Out, new_handle};
+use crate::driver::context::{self, ordinal_of};
 use crate::driver::copies::{cuMemcpy, cuMemsetD8_v2};
-use crate::process::guess;
+use crate::driver::device::{Ordinal, on_card};
 use crate::status::{Result, Status, require};
 
 #[derive(Clone, Copy)]
@@ -21,10 +21,23 @@ struct Communicator {
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
-fn join(ranks: u32, rank: u32) -> Result<Handle> {
-    guess(caveat::nccl_buffers());
+fn join(ranks: u32, rank: u32, device: usize) -> Result<Handle> {
     let handle = new_handle();
+    nccl_buffers::open(handle, device, ranks)?;
     store(handle, Communicator { ranks, rank }).map(|()| handle)
+}
+
+fn current_device() -> Result<usize> {
+    on_card(context::current().map_or(0, ordinal_of))
+}
+
+/// For an exchange with single peers, and not through the communicator's ring.
+fn connect(communicator: Handle, peers: impl IntoIterator<Item = u32>) -> Status {
+    let own = load::<Communicator>(communicator)?.rank;
+    peers
+        .into_iter()
+        .filter(|peer| *peer != own)
+        .try_for_each(|peer| nccl_buffers::connect(communicator, peer))
 }
 
 fn bytes(count: usize, data_type: u32) -> usize {
@@ -48,18 +61,21 @@ fn pass_on(target: usize, source: usize, bytes: usize) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: u32, _: UniqueId, rank: u32) -> Status {
-    communicator.set(join(ranks, rank)?)
+    communicator.set(join(ranks, rank, current_device()?)?)
 }
 
 /// One rank for each of several devices in this process.
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommInitAll(communicators: Out<Handle>, ranks: u32) -> Status {
+extern "C" fn ncclCommInitAll(communicators: Out<Handle>, ranks: u32, ordinals: In<Ordinal>) -> Status {
     require(ranks as usize <= MAX_DEVICES)?;
-    communicators.set_all(&(0..ranks).map(|rank| join(ranks, rank)).collect::<Result<Vec<_>>>()?)
+    let listed = ordinals.get_all(ranks as usize).unwrap_or_else(|_| (0..ranks).collect());
+    let joined = (0..).zip(listed).map(|(rank, ordinal)| join(ranks, rank, on_card(ordinal)?));
+    communicators.set_all(&joined.collect::<Result<Vec<_>>>()?)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(communicator: Handle) -> Status {
+    nccl_buffers::close(communicator);
     forget(communicator)
 }
 
@@ -75,7 +91,7 @@ extern "C" fn ncclCommUserRank(communicator: Handle, rank: Out<u32>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommInitRankScalable(communicator: Out<Handle>, ranks: u32, rank: u32) -> Status {
-    communicator.set(join(ranks, rank)?)
+    communicator.set(join(ranks, rank, current_device()?)?)
 }
 
 /// Also reduces and broadcasts, where a rank that is not the root may leave out one buffer.
@@ -106,7 +122,9 @@ extern "C" fn ncclGather(
     root: u32,
     communicator: Handle,
 ) -> Status {
-    let is_root = load::<Communicator>(communicator)?.rank == root;
+    let Communicator { ranks, rank } = load(communicator)?;
+    let is_root = rank == root;
+    connect(communicator, if is_root { 0..ranks } else { root..root + 1 })?;
     if is_root { ncclAllGather(source, target, count, data_type, communicator) } else { Ok(()) }
 }
 
@@ -119,7 +137,9 @@ extern "C" fn ncclAlltoAll(
     data_type: u32,
     communicator: Handle,
 ) -> Status {
-    let own_part = load::<Communicator>(communicator)?.rank as usize * bytes(count, data_type);
+    let Communicator { ranks, rank } = load(communicator)?;
+    connect(communicator, 0..ranks)?;
+    let own_part = rank as usize * bytes(count, data_type);
     ncclAllGather(source + own_part, target, count, data_type, communicator)
 }
 
@@ -182,15 +202,25 @@ extern "C" fn ncclBroadcast(
 }
 
 #[unsafe(no_mangle)]
-#[expect(clippy::unnecessary_wraps, reason = "NCCL's signature")]
-extern "C" fn ncclSend(source: usize, count: usize, data_type: u32) -> Status {
+extern "C" fn ncclSend(
+    source: usize,
+    count: usize,
+    data_type: u32,
+    peer: u32,
+    communicator: Handle,
+) -> Status {
     note_in_group((source, bytes(count, data_type)), true);
-    Ok(())
+    connect(communicator, [peer])
 }
 
 #[unsafe(no_mangle)]
-#[expect(clippy::unnecessary_wraps, reason = "NCCL's signature")]
-extern "C" fn ncclRecv(target: usize, count: usize, data_type: u32) -> Status {
+extern "C" fn ncclRecv(
+    target: usize,
+    count: usize,
+    data_type: u32,
+    peer: u32,
+    communicator: Handle,
+) -> Status {
     note_in_group((target, bytes(count, data_type)), false);
-    Ok(())
+    connect(communicator, [peer])
 }

@@ -9,8 +9,16 @@ use crate::{Error, Stream};
 
 /// A huge page on x86-64, and the granule of every CUDA card so far.
 pub const PAGE_BYTES: usize = 2 << 20;
+/// PyTorch's expandable segments have pages of 20 MiB.
+const LARGEST_CARD_PAGE_BYTES: usize = 16 << 20;
 /// What PyTorch's CUDA allocator gives, and so what kernels may count on.
 pub const DEVICE_ALIGNMENT: usize = 512;
+
+/// Each page costs driver calls whenever it is mapped or moved, whatever its size. So a larger card has larger ones,
+/// of at most a thousandth of it.
+pub fn card_page_bytes(capacity_bytes: usize) -> usize {
+    1 << (capacity_bytes / 1024).clamp(PAGE_BYTES, LARGEST_CARD_PAGE_BYTES).ilog2()
+}
 
 /// The addresses that a backing has reserved.
 #[derive(Clone, Copy)]

@@ -1,5 +1,6 @@
 //! The registry. A row is `severity code function(details) words`, and the compiler checks that the details
-//! are the holes in the words. A code has a row for each way in which it is worded.
+//! are the holes in the words. A code has a row for each way in which it is worded. A row that bears on the
+//! verdict ends with `=> brief`, its few words for an answer's first line.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -13,20 +14,24 @@ pub struct Row {
     pub code: &'static str,
     pub details: &'static [&'static str],
     pub words: &'static str,
+    pub brief: &'static str,
 }
 
 macro_rules! caveats {
-    ($($section:literal { $($severity:ident $code:tt $name:ident($($detail:ident),*) $words:literal)* })*) => {
+    ($($section:literal {
+        $($severity:ident $code:tt $name:ident($($detail:ident),*) $words:literal $(=> $brief:literal)?)*
+    })*) => {
         pub const ROWS: &[Row] = &[$($(Row {
             section: $section,
             severity: Severity::$severity,
             code: $code,
             details: &[$(stringify!($detail)),*],
             words: $words,
+            brief: concat!($($brief)?),
         },)*)*];
 
         $($(pub fn $name($($detail: impl Display),*) -> Caveat {
-            Caveat { code: $code.to_owned(), message: format!($words) }
+            Caveat { code: $code.to_owned(), message: format!($words), severity: Severity::$severity }
         })*)*
 
         /// For the probe's records. `None` unless a row has this code and just these details.
@@ -41,46 +46,55 @@ macro_rules! caveats {
 }
 
 // The codes that other code looks for.
-pub const DATA_SAMPLED: &str = "data-sampled";
 pub const DATA_UNSEEN: &str = "data-unseen";
 pub const ENDED_BY_METRIC: &str = "ended-by-metric";
-pub const NCCL_BUFFERS: &str = "nccl-buffers";
-pub const NO_KERNELS: &str = "no-kernels";
+pub const LAUNCH_REFUSED: &str = "launch-refused";
 pub const OVERHEAD_ESTIMATED: &str = "overhead-estimated";
-pub const WRONG_DEVICE: &str = "wrong-device";
+pub const RAM_UNKNOWN: &str = "ram-unknown";
+pub const RUN_UNSEEN: &str = "run-unseen";
 /// Codes that an answer may hold more than once, with different details.
 pub(super) const REPEATING: &[&str] = &["hook-skipped", "report-incomplete"];
+/// With these a real run may also need less. Any other that went unseen can only add to the need.
+pub(crate) const EITHER_WAY: &[&str] = &["data-dependent-size", "no-values", "device-loop", "inconsistent"];
 
 caveats! {
     "The probe" {
         Unseen "hook-skipped" hook_skipped(library, version, purpose, error)
             "memfit's hook for {library} {version}, which {purpose}, does not fit that version and stepped aside \
              ({error}). The job ran without it."
+            => "a library ran without memfit's hook"
         Estimate "workers-not-measured" workers_not_measured()
             "A loader's worker failed or hung when it was tried alone, so the host's RAM leaves that loader out."
-        Unseen NO_KERNELS no_kernels(version, capability, built_for)
+        Fatal "no-kernels" no_kernels(version, capability, built_for)
             "The job's torch {version} has no code for a card of capability {capability}, only for {built_for}. \
              It would fail at its first kernel there; install a build that supports the card."
+            => "the job's torch has no code for this card"
         Unseen "swallowed-exception" swallowed_exception(error, place, count)
             "The job caught an exception and carried on, so the work that it cut short was not seen: {error} \
              (at {place}; times caught: {count})."
+            => "the job caught an exception and skipped work"
         Unseen "memory-grows" memory_grows(rate, unit)
             "Memory grew by {rate} with each {unit}, so a longer run needs more than this one did. \
              --steps all runs the whole job."
+            => "memory was still growing"
         Unseen "stopped-early" stopped_early()
             "The job was stopped once its calls of the model had needed no more for a while, so what it does \
              after its inference loop was not seen. --steps all runs it to its end."
-        Unseen "run-unseen" run_unseen(effort)
+            => "the job was stopped in its inference loop"
+        Unseen RUN_UNSEEN run_unseen(effort)
             "The run is longer than memfit follows, so what it does later, or late in its epochs, was not seen. \
              --effort {effort} goes ten times as far."
+            => "the run is longer than memfit follows"
         Unseen ENDED_BY_METRIC ended_by_metric(place, turn, turns)
             "The loop at {place} ended after about {turn} of its {turns} turns, probably by early stopping, since a \
              dry run's losses never improve. A real run may go further; turn early stopping off to see the rest."
+            => "the job stopped early"
         Estimate "growth-carried" growth_carried(rate)
             "Memory grew by {rate} with each call of the model, and was taken to go on so to the end."
         Unseen DATA_UNSEEN data_unseen(seen, total)
             "{seen} of {total} samples were measured, and one of the others may be larger. --effort raises the bound."
-        Note DATA_SAMPLED data_sampled(seen, total)
+            => "a larger sample may have been missed"
+        Note "data-sampled" data_sampled(seen, total)
             "{seen} of {total} samples were read. The loader stacks them, so all have the same size."
         Estimate "random-sizes" random_sizes(draws)
             "The sizes of samples change at random, and the worst batch was made from {draws} draws."
@@ -88,6 +102,7 @@ caveats! {
             "The size of a tensor depended on values that a dry run does not compute (first in {operator}, at \
              {place}). memfit estimated such sizes, and took a threshold on predictions to keep everything, so a \
              real run may need less or more memory."
+            => "a size depends on computed values"
         Note "no-weights" no_weights()
             "Weights were not downloaded, and are zeros but for small tensors. A model that computes on the CPU \
              may therefore take another path."
@@ -105,6 +120,7 @@ caveats! {
         Unseen "no-values" no_values(framework)
             "{framework}'s kernels compute nothing in a dry run, so sizes and branches that depend on their \
              results can differ on a real card."
+            => "the framework's kernels computed no values"
         Estimate "outside-pool" outside_pool(measured)
             "Only PyTorch's tensors are counted. The interpreter, libraries, numpy buffers, shared memory and \
              loader workers come on top, and --overhead sets memory aside for them.{measured}"
@@ -130,29 +146,34 @@ caveats! {
         Estimate "cudnn-attention" cudnn_attention(reason)
             "cuDNN could not be asked for its attention's workspace ({reason}), which was taken as none. On a real \
              card the backward pass takes some, for one layer at a time."
-        Unseen "launch-refused" launch_refused(asked, what, most)
+        Fatal LAUNCH_REFUSED launch_refused(asked, what, most)
             "A kernel was launched with {asked} {what}, where a card takes 1 to {most}, and the job went on \
              without its work."
+            => "the card refuses one of the job's kernel launches"
         Estimate "cudnn-ctc" cudnn_ctc() "cuDNN's CTC loss was taken to need no workspace."
         Estimate "cudnn-rnn" cudnn_rnn()
             "The workspace and saved activations of cuDNN's recurrent layers are estimated from their shapes."
         Unseen "cufft-workspace" cufft()
             "cuFFT was taken to need no workspace. On a real card it can take several times its input."
+            => "cuFFT's workspace is not counted"
         Unseen "cusolver-workspace" cusolver()
             "cuSOLVER (linear algebra) was taken to need no workspace. On a real card it can take several times \
              its input."
+            => "cuSOLVER's workspace is not counted"
         Unseen "cusparse-workspace" cusparse()
             "cuSPARSE was taken to need no workspace, and its sparse results to be empty."
-        Unseen NCCL_BUFFERS nccl_buffers() "NCCL's own buffers on the card are not counted."
+            => "cuSPARSE's memory is not counted"
         Estimate "driver-pool" driver_pool()
             "The driver's memory pool (cudaMallocAsync) was taken to have no fragmentation."
         Note "shared-device-memory" shared_device_memory()
             "Device memory shared between processes is counted once, and reads as zeros in the receiver."
         Unseen "device-loop" device_loop()
             "A loop whose condition is computed on the card was ended after 1,000 turns."
+            => "a loop on the card was cut short"
         Unseen "own-cuda-runtime" own_cuda_runtime(library)
             "{library} runs a CUDA runtime of its own, which cannot start on the null GPU. Its CUDA calls failed, \
              and the memory that they would take is not counted."
+            => "a library's CUDA calls failed"
     }
     "The card" {
         Estimate "card-assumed" card_modelled(card, similar)
@@ -166,6 +187,7 @@ caveats! {
         Unseen "card-disagreed" card_disagreed(percent)
             "When this card was calibrated, a real job needed {percent}% more than its dry run. Leave that much \
              margin with --fraction."
+            => "this card needed more than its dry runs"
         Estimate "card-was-busy" card_was_busy()
             "Other programs took or freed memory on the card meanwhile, which counts in the overhead. Calibrate \
              again on an idle card."
@@ -173,9 +195,9 @@ caveats! {
             "{size} is free but promised to other jobs, and was left out. `memfit top` shows them."
         Estimate OVERHEAD_ESTIMATED overhead_estimated(size)
             "The CUDA context and libraries are an estimate of {size}. --overhead sets another."
-        Estimate OVERHEAD_ESTIMATED overhead_with_nccl(size, nccl)
-            "The CUDA context and libraries are an estimate of {size}, and NCCL's buffers one of {nccl}. \
-             --overhead sets another."
+        Estimate "nccl-buffers" nccl_buffers(size)
+            "The overhead holds an estimate of {size} for the buffers of the job's NCCL communicators. --overhead \
+             sets another."
         Estimate OVERHEAD_ESTIMATED overhead_of_each_card()
             "Each budget leaves an estimate for the CUDA context and libraries. --overhead sets another."
         Estimate "allocator-untested" allocator_untested()
@@ -192,10 +214,18 @@ caveats! {
             "Loader workers pass {needed} of batches through /dev/shm, which has {size} on this machine. A real run \
              here would end with a bus error. Enlarge it (in Docker, with --shm-size), or lower num_workers or \
              prefetch_factor."
-        Note "instance-ram-too-small" instance_ram_too_small(needed, instance, size)
-            "The job needs about {needed} of RAM, and {instance} has {size}. --host-memory makes that a limit."
+        Unseen "shared-memory-too-small" shared_memory_of_local_card(needed, size)
+            "Loader workers pass up to {needed} through /dev/shm, which has {size} beside this card. Once their \
+             queues fill, the run ends with a bus error. Enlarge it (in Docker, with --shm-size), or lower \
+             num_workers or prefetch_factor."
+            => "this machine's /dev/shm is too small for the loaders"
+        Fatal "instance-ram-too-small" instance_ram_too_small(needed, instance, size)
+            "The job needs about {needed} of RAM, and {instance} has {size}. Take a larger instance, or fewer loader \
+             workers."
+            => "the instance has too little RAM"
         Unseen "host-not-measured" host_not_measured()
             "No PyTorch process reported its RAM, so --host-memory limited nothing."
+            => "the host's RAM was not measured"
         Note "unprotected" unprotected() "the job writes your real files, and what it computes is junk"
         Note "protected-by-tracing" protected_by_tracing()
             "this system has neither Landlock nor overlays, so your files are protected by seccomp and ptrace, \
@@ -203,16 +233,19 @@ caveats! {
         Note "network-open" network_allowed()
             "the network is open: Hugging Face Hub uploads are blocked and experiment loggers are off, but other \
              uploads cannot be blocked and would carry junk"
-        Note "network-open" network_unclosable()
-            "this system cannot close the network, so the job could upload junk"
         Unseen "no-probe" no_probe()
             "No PyTorch process reported back, so the peaks are what the job took from the card. Python's -I, -E \
              and -S options keep the probe out."
+            => "no PyTorch process reported"
         Unseen "several-processes" several_processes(count)
             "{count} processes used the card. The allocated peak is the largest one's, and the overhead is counted \
              once, though each that runs at the same time has a context of its own."
+            => "several processes hold memory at once"
+        Note "several-processes" processes_in_turn(count)
+            "{count} processes used the card, one after the other. The allocated peak is the largest one's."
         Unseen "several-processes" several_processes_on_host(count)
             "{count} processes made tensors. Each had the whole limit, and the peaks are the largest one's."
+            => "several processes hold memory at once"
         Note "loaders-not-cut" loaders_not_cut()
             "The job failed when its data loaders were cut short, so trials ran them in full."
         Note "not-skipped" not_skipped(error)
@@ -222,9 +255,15 @@ caveats! {
              tried no worst batch."
         Estimate "one-rank" one_rank(count)
             "One of the {count} ranks ran at a time, as if the others held the same data. Figures are for one card."
-        Unseen WRONG_DEVICE wrong_device(rank, size, device)
-            "Rank {rank} put {size} on cuda:{device}, which is another rank's card, and a CUDA context with it. If \
-             every rank does, that card needs far more than this answer allows. `memfit explain` names the line."
+        Estimate "wrong-device" wrong_device(rank, size, device, total)
+            "Rank {rank} put {size} on cuda:{device}, which is another rank's card, and a CUDA context with it. All \
+             other ranks were taken to do so, and that card has room for their {total}. `memfit explain` names the \
+             line."
+        Fatal "wrong-device" wrong_device_overflows(rank, size, device, total)
+            "Rank {rank} put {size} on cuda:{device}, which is another rank's card, and a CUDA context with it. All \
+             other ranks were taken to do so, and that card has no room for their {total}. `memfit explain` names \
+             the line."
+            => "the other ranks overflow one rank's card"
         Note "not-distributed" not_distributed(rank)
             "--rank {rank} had no effect, since the job ran as one process. Start it with its launcher, such as \
              torchrun, or give --gpu-count if it starts its own workers."
@@ -232,14 +271,17 @@ caveats! {
     "`memfit fit`" {
         Unseen "no-evaluation" trial_saw_no_evaluation()
             "The trial saw no evaluation, which can need more than training. --steps all runs the whole job."
-        Unseen "no-evaluation" job_had_no_evaluation()
+            => "no evaluation was seen"
+        Note "no-evaluation" job_had_no_evaluation()
             "The job ended without an evaluation, which can need more than training. If other arguments turn one \
              on, give them, with --steps all if it comes late."
         Unseen "shapes-varied" trial_shapes_varied()
             "Batch shapes varied, and the largest may not have come up. --steps all runs every batch."
+            => "a larger batch may come later"
         Unseen "rank-not-run" rank_not_run(rank)
             "Rank {rank} failed when run alone, perhaps for want of something that rank 0 makes, so the answer \
              does not cover it. --rank {rank} shows the error."
+            => "one rank could not be run"
         Estimate "shortfall-lower-bound" shortfall_lower_bound()
             "The job did not finish even with no limit, so the peaks and the shortfall go only as far as its first \
              out-of-memory error."
@@ -250,21 +292,30 @@ caveats! {
             "The job has too little data to fill a larger batch. With more data, search again."
         Note "no-smallest-limit" no_smallest_limit()
             "The job did not run under the limits that were tried, so there is no count of copies."
+        Unseen RAM_UNKNOWN ram_unknown(needed)
+            "With this change the job needs about {needed} of RAM, which is not known to be there. --host-memory, or \
+             an instance's name, says how much is."
+            => "the host's RAM is not known"
         Note "report-incomplete" report_incomplete(part, reason) "The report lacks {part}: {reason}."
     }
     "`memfit explain`" {
         Unseen "no-evaluation" run_saw_no_evaluation()
             "The run saw no evaluation, which can need more than training. --steps all runs the whole job."
+            => "no evaluation was seen"
         Unseen "shapes-varied" run_shapes_varied()
             "Batch shapes varied, and the largest may not have come up. --steps all runs the whole job."
+            => "a larger batch may come later"
         Unseen "ran-out-of-memory" ran_out_of_memory()
             "The job ran out of memory though it could go past the card's size, so the figures go only that far."
+            => "the job ran out of memory"
         Unseen "ran-out-of-memory" framework_ran_out_of_memory(framework)
             "{framework} ran out of memory, so the figures go only that far."
+            => "the job ran out of memory"
         Note "totals-only" totals_only(framework)
             "{framework} reports only its pool's totals, so tensors have no categories or lines."
         Unseen "events-lost" events_lost()
             "Some of the allocator's events were lost, so lines and categories may be misplaced."
+            => "some events were lost"
         Note "holders-not-all-searched" holders_not_all_searched()
             "Not all of the job's Python objects could be searched, so a holder may have been missed."
         Note "holders-not-all-searched" search_for_holders_failed(error)
@@ -273,12 +324,15 @@ caveats! {
         Unseen "no-events" no_events(device)
             "No allocation was recorded on {device}, so this is the moment of the snapshot, and the job's peak may \
              be higher. Call torch.cuda.memory._record_memory_history() when the job starts."
+            => "the file has one moment only"
         Unseen "mid-run" mid_run(size, device)
             "The recording began with {size} in use on {device}. An earlier peak would not show, and those tensors \
              may have no line."
+            => "the recording began late"
         Unseen "inconsistent" inconsistent(device)
             "The events and segments of {device} contradict each other, so the file was edited, cut or made up, or \
              some actions were not recorded. Its figures are what the events imply."
+            => "the file contradicts itself"
         Estimate "replay-inexact" replay_inexact(device)
             "The model of PyTorch's allocator did not give every recorded address on {device}, as happens with CUDA \
              graphs and tuned allocator settings. The replays and the allocated peak are estimates."
@@ -295,18 +349,24 @@ caveats! {
         Estimate OVERHEAD_ESTIMATED context_estimated()
             "The memory of each CUDA context is an estimate. --overhead sets another."
         Unseen "not-counted" not_counted(reason) "The job's GPU memory was not counted: {reason}."
+            => "GPU memory was not counted"
         Unseen "accounts-lost" accounts_lost()
             "The job's accounts were removed while it ran, so its use is unknown."
+            => "the job's accounts were lost"
         Unseen "still-running" still_running()
             "Processes of the job are still running. They keep its share, and their further use is not in this \
              report."
+            => "the job is still running"
         Unseen "limit-unused" limit_unused()
             "The job took no GPU memory through the limit. If it did use a card, it ran without the limit: a \
              container, sudo or a cleared environment leaves it behind."
+            => "the limit was not used"
         Unseen "pool-not-attached" pool_not_attached(reason) "{reason}"
+            => "the pool was not used"
         Unseen "no-pytorch" no_pytorch()
             "No PyTorch process reported, so --host-limit, --allocator and --fail-on-leak had nothing to act on. A \
              wrapper that replaces PYTHONPATH and LD_PRELOAD keeps memfit out."
+            => "no PyTorch process reported"
         Estimate "outside-pool" outside_pool_of_run()
             "The host figures are PyTorch's tensors. The interpreter, numpy buffers, shared memory and forked \
              loader workers come on top."
@@ -314,10 +374,13 @@ caveats! {
             "--host-limit held for each PyTorch process, and not for their sum."
         Unseen "leaks-not-checked" leaks_not_checked()
             "A process was not checked for leaks: it was killed, left by os._exit, or ran without the probe."
+            => "a process was not checked for leaks"
         Unseen "holders-not-searched" holders_not_searched()
             "A process had too many Python objects to search, so tensors out of reach were not looked for."
+            => "a process was not searched for leaks"
         Note "no-card" no_card(reason) "No card was found: {reason}."
         Unseen "use-unseen" use_unseen()
             "Some jobs' use is out of sight, as in another container, and counts as outside memfit."
+            => "some jobs are out of sight"
     }
 }

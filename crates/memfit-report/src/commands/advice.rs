@@ -3,31 +3,45 @@
 use std::fmt::{self, Write};
 
 use memfit_device::Size;
-use memfit_engine::fit::{Advice, ChangeInWords, FitReport, Obstacle, Outcome, Plan};
+use memfit_engine::HOST_RAM;
+use memfit_engine::fit::{Advice, ChangeInWords, FitReport, Obstacle, Outcome, Plan, Verdict};
+use memfit_protocol::caveat::RAM_UNKNOWN;
 
 use crate::text::printable;
 
 fn in_words(outcome: &Outcome, baseline: &FitReport) -> String {
     let allocated = outcome.peaks.peak_allocated_bytes;
-    match (outcome.batch_size, outcome.shortfall_bytes) {
+    let memory = match (outcome.size, outcome.shortfall_bytes) {
         (Some(size), _) => {
-            let gain = size.cast_signed() - baseline.batch_size.unwrap_or(0).cast_signed();
+            let gain = size.cast_signed() - baseline.size.unwrap_or(0).cast_signed();
             format!("{} {size} ({gain:+})", baseline.size_name())
         }
-        (None, None) => format!("fits, {} allocated", Size(allocated)),
+        (None, None) if outcome.judgement.fits => format!("fits, {} allocated", Size(allocated)),
+        (None, None) => format!("{} allocated", Size(allocated)),
         (None, Some(shortfall)) => {
             let phase = outcome.failed_in.as_ref().map_or(String::new(), |phase| format!(" in {phase}"));
-            let cause =
-                if allocated <= baseline.budget_bytes { ", and fragmentation takes the rest" } else { "" };
+            let is_fragmented =
+                allocated <= baseline.budget_bytes && outcome.failed_in.as_deref() != Some(HOST_RAM);
+            let cause = if is_fragmented { ", and fragmentation takes the rest" } else { "" };
             format!("does not fit, {} short{phase}. Tensors take {}{cause}", Size(shortfall), Size(allocated))
         }
+    };
+    // The answer's first line has the reasons that hold with no change.
+    let known = baseline.judge().reasons;
+    let own: Vec<&str> =
+        outcome.judgement.reasons.iter().filter(|it| !known.contains(it)).map(String::as_str).collect();
+    let own = if own.is_empty() { String::new() } else { format!(": {}", own.join("; ")) };
+    match outcome.judgement.verdict {
+        Verdict::CannotRun => format!("{memory}, but it cannot run{own}"),
+        _ if outcome.judgement.provisional => format!("{memory}, provisional{own}"),
+        _ => memory,
     }
 }
 
 fn helps(outcome: &Outcome, baseline: &FitReport) -> bool {
     let lowers_peak = outcome.peaks.peak_allocated_bytes < baseline.peaks.peak_allocated_bytes;
-    (outcome.fits, outcome.batch_size) > (baseline.fits, baseline.batch_size)
-        || (outcome.batch_size.is_none() && baseline.batch_size.is_none() && lowers_peak)
+    (outcome.has_room, outcome.size) > (baseline.has_room(), baseline.size)
+        || (outcome.size.is_none() && baseline.size.is_none() && lowers_peak)
 }
 
 fn write_code(out: &mut String, change: &ChangeInWords) -> fmt::Result {
@@ -40,7 +54,7 @@ fn write_code(out: &mut String, change: &ChangeInWords) -> fmt::Result {
 
 /// For the answer's first line.
 pub(crate) fn promise(report: &FitReport) -> Option<String> {
-    let plan = report.plan.as_ref()?.as_ref().filter(|plan| plan.outcome.fits)?;
+    let plan = report.plan.as_ref()?.as_ref().filter(|plan| plan.outcome.judgement.fits)?;
     let changes =
         if plan.changes.len() == 1 { "change".to_owned() } else { format!("{} changes", plan.changes.len()) };
     Some(match plan.outcome.batch_size {
@@ -50,12 +64,13 @@ pub(crate) fn promise(report: &FitReport) -> Option<String> {
 }
 
 fn write_plan(out: &mut String, plan: &Plan, baseline: &FitReport) -> fmt::Result {
-    let heading = if plan.outcome.fits { "The plan, tried as a whole" } else { "The closest set of changes" };
+    let heading =
+        if plan.outcome.has_room { "The plan, tried as a whole" } else { "The closest set of changes" };
     writeln!(out, "\n{heading}: {}", in_words(&plan.outcome, baseline))?;
     if let Some((needed, before)) = plan.outcome.host_peak_bytes.zip(baseline.off_card.host_peak_bytes)
         && needed > 2 * before
     {
-        writeln!(out, "It takes about {} of RAM on the host. --host-memory sets a limit.", Size(needed))?;
+        writeln!(out, "It takes about {} of RAM on the host.", Size(needed))?;
     }
     for (number, Advice { change, .. }) in (1..).zip(&plan.changes) {
         writeln!(out, "\n  {number}. {}", change.title)?;
@@ -98,6 +113,15 @@ pub(crate) fn write(out: &mut String, rows: &[Advice], baseline: &FitReport) -> 
         } else {
             writeln!(out, "\n  {}: {}", change.title, in_words(outcome, baseline))?;
             if helps(outcome, baseline) && !is_planned {
+                if let Some(ram) =
+                    outcome.caveats.iter().find(|it| it.code == RAM_UNKNOWN).and(outcome.host_peak_bytes)
+                {
+                    writeln!(
+                        out,
+                        "    It needs about {} of RAM. With --host-memory, a plan may use it.",
+                        Size(ram)
+                    )?;
+                }
                 write_code(out, change)?;
             }
         }

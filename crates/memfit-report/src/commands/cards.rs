@@ -3,28 +3,31 @@
 use std::fmt::{self, Write};
 
 use memfit_device::Size;
-use memfit_engine::fit::{CardRow, CardsReport, FitReport, Limit, VariantsReport, Verdict};
+use memfit_engine::fit::{CardRow, CardsReport, Judged, Limit, VariantsReport, Verdict};
 
 use super::Text;
 use crate::text::printable;
 
-fn result(report: &FitReport) -> String {
+fn result(Judged { judgement, batch_size, report }: &Judged) -> String {
     let shortfall = Size(report.shortfall_bytes.unwrap_or(0));
-    match (report.verdict, report.batch_size, report.limited_by) {
+    let result = match (judgement.verdict, batch_size, report.limited_by) {
         (Verdict::Fits, Some(batch), Some(Limit::Max)) => format!("{batch} (--max)"),
         (Verdict::Fits, Some(batch), Some(Limit::Data)) => format!("{batch} (all the data)"),
+        (Verdict::Fits, Some(batch), Some(Limit::HostMemory)) => format!("{batch} (the RAM)"),
         (Verdict::Fits, Some(batch), _) => batch.to_string(),
         (Verdict::Fits, None, _) => "fits".to_owned(),
         (Verdict::Tight, ..) => format!("tight by {shortfall}"),
         (Verdict::TooLarge, ..) => format!("{shortfall} short"),
-    }
+        (Verdict::CannotRun, ..) => "cannot run".to_owned(),
+    };
+    if judgement.provisional { result + " *" } else { result }
 }
 
 /// `heading` and each row's label have the same width.
 fn write_table(out: &mut String, heading: &str, rows: &[(String, &CardRow)]) -> fmt::Result {
     let searched = rows.iter().find_map(|(_, row)| match row {
-        CardRow::Answered(report) if report.searched_context => Some("Longest context".to_owned()),
-        CardRow::Answered(report) => report.searched.as_ref().map(|name| format!("Largest {name}")),
+        CardRow::Answered(answer) if answer.report.searched_context => Some("Longest context".to_owned()),
+        CardRow::Answered(answer) => answer.report.searched.as_ref().map(|name| format!("Largest {name}")),
         CardRow::Failed { .. } => None,
     });
     writeln!(
@@ -36,9 +39,12 @@ fn write_table(out: &mut String, heading: &str, rows: &[(String, &CardRow)]) -> 
     )?;
     for (label, row) in rows {
         match row {
-            CardRow::Answered(report) => {
+            CardRow::Answered(answer) => {
+                let Judged { judgement, report, .. } = &**answer;
+                let fatal = judgement.reasons.iter().filter(|_| judgement.verdict == Verdict::CannotRun);
+                let why: String = fatal.flat_map(|reason| ["  ", reason]).collect();
                 let (peak, budget) = (Size(report.peaks.peak_allocated_bytes), Size(report.budget_bytes));
-                writeln!(out, "{label}{:>20}{peak:>16}{budget:>12}", result(report))?;
+                writeln!(out, "{label}{:>20}{peak:>16}{budget:>12}{why}", result(answer))?;
             }
             CardRow::Failed { error, .. } => {
                 writeln!(out, "{label}  fails: {}", printable(error.last_words()))?;
@@ -51,7 +57,7 @@ fn write_table(out: &mut String, heading: &str, rows: &[(String, &CardRow)]) -> 
 impl Text for CardsReport {
     fn write(&self, out: &mut String) -> fmt::Result {
         let label = |row: &CardRow| match row {
-            CardRow::Answered(report) => format!("{:13}", report.gpu),
+            CardRow::Answered(answer) => format!("{:13}", answer.report.gpu),
             CardRow::Failed { gpu, .. } => format!("{gpu:13}"),
         };
         write_table(

@@ -4,29 +4,26 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 
 use memfit_device::{Budget, MIB, Size};
-use memfit_engine::fit::{FitReport, Limit, Report, Verdict};
+use memfit_engine::fit::{FitReport, Judged, Limit, Report, Verdict};
 use memfit_engine::{HOST_NAME, OffCardUse, TrialRow};
-use memfit_trace::{Caveat, Peaks};
+use memfit_trace::Peaks;
 
 use super::{Text, advice, gpus, serving};
-use crate::{explain, reach, text};
+use crate::{explain, first_line, text};
 
 impl Text for Report {
     fn write(&self, out: &mut String) -> fmt::Result {
-        out.write_str(&self.text_with(&[]))
-    }
-
-    fn text_with(&self, caveats: &[Caveat]) -> String {
-        let table = |fits: bool, coverage, rows: String| {
-            let seen = reach::seen(coverage, caveats).filter(|_| fits);
-            seen.map_or(String::new(), |seen| format!("memfit saw only {seen}.\n\n")) + &rows
+        let (rows, overall) = match self {
+            Self::Card(answer) => return out.write_str(&answer.text_with(&answer.report.caveats)),
+            Self::Cards(report) => (report.text(), &report.overall),
+            Self::Variants(report) => (report.text(), &report.overall),
         };
-        let body = match self {
-            Self::Card(report) => WithCaveats(report, caveats).text(),
-            Self::Cards(report) => table(report.fits, report.coverage, report.text()),
-            Self::Variants(report) => table(report.fits, report.coverage, report.text()),
-        };
-        body + &text::caveats(caveats)
+        if overall.judgement.verdict == Verdict::CannotRun {
+            writeln!(out, "{}\n", first_line::cannot_run(&overall.judgement))?;
+        } else if let Some(doubts) = first_line::doubts(&overall.judgement) {
+            writeln!(out, "Provisional where marked *: {doubts}.\n")?;
+        }
+        write!(out, "{rows}{}", text::caveats(&overall.caveats))
     }
 }
 
@@ -46,21 +43,46 @@ impl Text for TrialRow {
     }
 }
 
-struct WithCaveats<'a>(&'a FitReport, &'a [Caveat]);
-
-fn headline(report: &FitReport, caveats: &[Caveat]) -> String {
-    if let Some(server) =
-        report.serving.as_ref().filter(|_| report.searched_context || report.batch_size.is_none())
-    {
-        return reach::unrunnable(caveats).unwrap_or_default().to_owned()
-            + &serving::headline(report, server);
+fn headline(Judged { judgement, report, .. }: &Judged) -> String {
+    if judgement.verdict == Verdict::CannotRun {
+        let memory = match (report.outcome, report.size) {
+            (Verdict::Fits, Some(size)) => format!("Memory alone would allow {} {size}.", report.size_name()),
+            (Verdict::Fits | Verdict::Tight, _) => "It has room on the card.".to_owned(),
+            _ => shortage(report),
+        };
+        return format!("{} {memory}", first_line::cannot_run(judgement));
     }
-    let (name, (failed_size, phase)) = (report.size_name(), &report.refused);
-    let phase = phase.as_ref().map_or(String::new(), |phase| format!(" in {phase}"));
-    let moment = report.peak_at.as_ref().map(|at| format!(" {}", reach::moment(at)));
-    let subject = failed_size.map_or("The job".to_owned(), |size| format!("Even {name} {size}"));
-    let shortfall = Size(report.shortfall_bytes.unwrap_or(0));
-    let answer = match (report.verdict, report.batch_size, report.limited_by) {
+    let doubts = first_line::doubts(judgement).map(|doubts| format!(" Provisional: {doubts}."));
+    if let Some(server) = report.serving.as_ref().filter(|_| report.searched_context || report.size.is_none())
+    {
+        return serving::headline(report, server) + &doubts.unwrap_or_default();
+    }
+    let peak = report.peak_at.as_ref().filter(|_| judgement.fits);
+    let peak = peak.map(|at| format!(" The peak is {}.", first_line::moment(at)));
+    let paging = Some(report.off_card.paging_bytes).filter(|bytes| *bytes > 0 && judgement.fits);
+    let paging =
+        paging.map(|bytes| format!(" At least {} would page to the host at every step.", Size(bytes)));
+    [Some(answer(report)), doubts, paging, peak].into_iter().flatten().collect()
+}
+
+/// The size that was refused, and where: at the moment that it ran out if that is known, or else in the phase.
+fn refusal(report: &FitReport) -> (String, String) {
+    let (size, phase) = &report.refused;
+    let moment = report.peak_at.as_ref().filter(|_| !report.has_room()).map(first_line::moment);
+    let place = moment.or(phase.as_ref().map(|phase| format!("in {phase}")));
+    let subject = size.map_or("The job".to_owned(), |size| format!("Even {} {size}", report.size_name()));
+    (subject, place.map_or(String::new(), |place| format!(" {place}")))
+}
+
+fn shortage(report: &FitReport) -> String {
+    let (subject, place) = refusal(report);
+    format!("{subject} runs out of memory{place}, about {} short.", Size(report.shortfall_bytes.unwrap_or(0)))
+}
+
+fn answer(report: &FitReport) -> String {
+    let (name, refused, (subject, place)) =
+        (report.size_name(), report.refused.0.unwrap_or(0), refusal(report));
+    match (report.outcome, report.size, report.limited_by) {
         (Verdict::Fits, None, _) => "The job fits.".to_owned(),
         (Verdict::Fits, Some(batch), Some(Limit::Max)) => {
             format!("Largest {name}: {batch}, where --max ended the search. Larger ones may fit.")
@@ -71,44 +93,17 @@ fn headline(report: &FitReport, caveats: &[Caveat]) -> String {
             )
         }
         (Verdict::Fits, Some(batch), _) if let Some(limit) = &report.launch_limit => {
-            format!(
-                "Largest {name}: {batch}. At {} the job goes past {limit}, with memory to spare.",
-                failed_size.unwrap_or(0)
-            )
+            format!("Largest {name}: {batch}. At {refused} the job goes past {limit}, with memory to spare.")
         }
         (Verdict::Fits, Some(batch), _) => {
-            format!(
-                "Largest {name}: {batch}. At {} the job runs out of memory{phase}.",
-                failed_size.unwrap_or(0)
-            )
+            format!("Largest {name}: {batch}. At {refused} the job runs out of memory{place}.")
         }
         (Verdict::Tight, ..) => format!(
-            "Tight. {subject} is about {shortfall} over the budget{}, but runs with no margin (--fraction 1).",
-            moment.as_ref().unwrap_or(&phase)
+            "Tight. {subject} is about {} over the budget{place}, but runs with no margin (--fraction 1).",
+            Size(report.shortfall_bytes.unwrap_or(0))
         ),
-        (Verdict::TooLarge, ..) => {
-            let place = moment.as_ref().unwrap_or(&phase);
-            return format!("Does not fit. {subject} runs out of memory{place}, about {shortfall} short.");
-        }
-    };
-    let unseen = reach::seen(report.coverage, caveats).map(|seen| format!(" memfit saw only {seen}."));
-    let peak = moment.filter(|_| report.fits).map(|moment| format!(" The peak is{moment}."));
-    let paging = Some(report.off_card.paging_bytes).filter(|bytes| *bytes > 0 && report.fits);
-    let paging =
-        paging.map(|bytes| format!(" At least {} would page to the host at every step.", Size(bytes)));
-    let ram = report
-        .off_card
-        .host_peak_bytes
-        .zip(report.instance.as_ref())
-        .filter(|_| report.off_card.host_memory_bytes.is_none());
-    let ram = ram.filter(|(needed, instance)| *needed > instance.host_memory_bytes);
-    let ram = ram.map(|(needed, it)| {
-        format!(" But it needs {} of RAM, and {} has {}.", Size(needed), it.name, Size(it.host_memory_bytes))
-    });
-    [reach::unrunnable(caveats).map(str::to_owned), Some(answer), ram, paging, unseen, peak]
-        .into_iter()
-        .flatten()
-        .collect()
+        (Verdict::TooLarge | Verdict::CannotRun, ..) => format!("Does not fit. {}", shortage(report)),
+    }
 }
 
 fn outliers_line(report: &FitReport) -> String {
@@ -131,7 +126,7 @@ fn trials_line(report: &FitReport) -> String {
         let sizes: Vec<_> = sizes.collect::<BTreeSet<_>>().iter().map(u64::to_string).collect();
         sizes.join(", ")
     };
-    let is_overruled = |trial: &TrialRow| trial.fits == (trial.batch_size > report.batch_size);
+    let is_overruled = |trial: &TrialRow| trial.fits == (trial.batch_size > report.size);
     let failed =
         |trial: &TrialRow| report.trials.iter().any(|it| !it.fits && it.batch_size == trial.batch_size);
     let groups = [
@@ -165,9 +160,9 @@ fn peaks_line(peaks: Peaks) -> String {
     format!("{} allocated, {} reserved", Size(peaks.peak_allocated_bytes), Size(peaks.peak_reserved_bytes))
 }
 
-impl Text for WithCaveats<'_> {
+impl Text for Judged {
     fn write(&self, out: &mut String) -> fmt::Result {
-        let &Self(report, caveats) = self;
+        let report = &self.report;
         let Budget { memory_bytes, fraction, overhead_bytes } = report.budget;
         let memory = if report.memory_is_free { "free" } else { "memory" };
         let arithmetic = format!(
@@ -176,7 +171,7 @@ impl Text for WithCaveats<'_> {
             Size(memory_bytes),
             Size(overhead_bytes)
         );
-        let unlimited = if report.verdict == Verdict::Fits || report.limited_by == Some(Limit::HostMemory) {
+        let unlimited = if report.has_room() || report.limited_by == Some(Limit::HostMemory) {
             ""
         } else {
             ", with no limit"
@@ -222,22 +217,24 @@ impl Text for WithCaveats<'_> {
                 format!("{copies} on this card, with `memfit run --limit {}MiB`", limit / MIB),
             ));
         }
-        if !report.fits && report.searched.is_none() && report.serving.is_none() {
+        if !report.has_room() && report.searched.is_none() && report.serving.is_none() {
             rows.push((
                 "Next",
                 "search with {batch} in the command, or with --set FILE:KEY={batch}".to_owned(),
             ));
         }
         rows.retain(|(_, value)| !value.is_empty());
-        let mut headline = headline(report, caveats) + &advice::promise(report).unwrap_or_default();
+        let mut headline = headline(self) + &advice::promise(report).unwrap_or_default();
         match &report.confirmation {
             Some(real) if real.fits => {
                 rows.push(("Confirmed", format!("on this card: {}", peaks_line(real.peaks))));
             }
             Some(_) => {
+                let dry = FitReport { outcome: Verdict::Fits, ..report.clone() };
                 headline = format!(
                     "Not confirmed: this card ran out of memory. Lower --fraction, or set --workspace.\n\
-                     The dry run said: {headline}"
+                     The dry run said: {}",
+                    answer(&dry)
                 );
             }
             None => {}

@@ -8,7 +8,7 @@ use crate::text::thousands;
 pub fn headline(report: &FitReport, serving: &Serving) -> String {
     let context = thousands(serving.context_tokens);
     let shortfall = Size(report.shortfall_bytes.unwrap_or(0));
-    match (report.fits, report.limited_by, serving.longest_context_tokens) {
+    match (report.has_room(), report.limited_by, serving.longest_context_tokens) {
         (true, Some(Limit::Model), _) => {
             format!("Longest context: {context} tokens, which is the model's own limit.")
         }

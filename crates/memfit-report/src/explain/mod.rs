@@ -4,16 +4,18 @@ mod page;
 mod terminal;
 mod words;
 
+use std::borrow::Cow;
+
 use memfit_analysis::explain::{Comparison, Explanation};
 use memfit_error_log::Diagnosis;
-use memfit_protocol::{Caveat, caveat};
+use memfit_protocol::{Caveat, Judgement, Verdict, caveat};
 use serde::Serialize;
 
 pub use page::PAGE_MARKER;
 pub use terminal::top;
 pub(crate) use words::place;
 
-use crate::to_json;
+use crate::{judged_to_json, to_json};
 
 /// The explanation of a job, a snapshot or a saved trace.
 #[derive(Clone, Copy, Debug)]
@@ -43,9 +45,32 @@ impl Report<'_> {
             explanation: &'a Explanation,
             #[serde(skip_serializing_if = "Option::is_none")]
             comparison: Option<&'a Comparison>,
+            /// Null where there is no card to fit.
+            fits: Option<bool>,
+            verdict: Option<Verdict>,
+            provisional: bool,
+            reasons: &'a [String],
+            caveats: &'a [Caveat],
         }
-        let comparison = self.against.map(|against| against.comparison);
-        to_json(&Keys { explanation: self.explanation, comparison }, &self.explanation.caveats)
+        let Judgement { fits, verdict, provisional, reasons, .. } = &self.explanation.judge();
+        let mut explanation = Cow::Borrowed(self.explanation);
+        if *verdict == Verdict::CannotRun {
+            explanation
+                .to_mut()
+                .devices
+                .iter_mut()
+                .for_each(|device| device.fits = device.fits.and(Some(false)));
+        }
+        let has_card = explanation.card.is_some();
+        judged_to_json(&Keys {
+            explanation: &explanation,
+            comparison: self.against.map(|against| against.comparison),
+            fits: has_card.then_some(*fits),
+            verdict: has_card.then_some(*verdict),
+            provisional: *provisional,
+            reasons,
+            caveats: &explanation.caveats,
+        })
     }
 
     pub fn html(&self) -> String {

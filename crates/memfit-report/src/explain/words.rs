@@ -7,9 +7,10 @@ use memfit_analysis::explain::{
 };
 use memfit_device::Size;
 use memfit_error_log::{Cause, Diagnosis, Memory};
+use memfit_protocol::Verdict;
 use memfit_trace::{Category, Device, FindingKind};
 
-use crate::{reach, text};
+use crate::{first_line, text};
 
 const LONGEST_NAME: usize = 120;
 const LONGEST_SENTENCES: usize = 1000;
@@ -100,62 +101,65 @@ fn fills_at(explanation: &Explanation) -> Option<(u64, &Finding)> {
     steps.min_by_key(|(step, _)| *step).filter(|(step, _)| unseen.contains(step))
 }
 
-fn seen(explanation: &Explanation) -> Option<String> {
-    reach::seen(explanation.coverage?, &explanation.caveats)
-}
-
-/// Whether "fits" holds only in part.
-pub fn is_doubtful(explanation: &Explanation) -> bool {
-    seen(explanation).is_some() || reach::unrunnable(&explanation.caveats).is_some()
-}
-
 pub fn headline(explanation: &Explanation) -> String {
+    let judgement = explanation.judge();
+    let at =
+        explanation.peak_at.as_ref().map(|at| format!(" It comes {}.", one_line(&first_line::moment(at))));
+    let shortage = explanation.host_shortage().map(|(needed, limit)| (Size(needed), Size(limit)));
+    if judgement.verdict == Verdict::CannotRun {
+        let peak =
+            main_device(explanation).map(|device| format!(" The peak is {}.", Size(device.total_bytes)));
+        let ram = shortage
+            .map(|(needed, limit)| format!(" It needs about {needed} of RAM, and the host has {limit}."));
+        return first_line::cannot_run(&judgement)
+            + &ram.or(peak.map(|peak| peak + &at.unwrap_or_default())).unwrap_or_default();
+    }
+    let doubts =
+        first_line::doubts(&judgement).map_or(String::new(), |doubts| format!(" (provisional: {doubts})"));
     let card = explanation.card.as_ref().map_or("the card".to_owned(), |card| name(&card.name));
     let fits_card = main_device(explanation).is_none_or(|device| device.fits != Some(false));
-    if let Some((needed, limit)) = explanation.host_shortage().filter(|_| fits_card) {
+    if let Some((needed, limit)) = shortage.filter(|_| fits_card) {
         return format!(
-            "Does not fit in the host's RAM: it needs about {}, and the host has {}.",
-            Size(needed),
-            Size(limit)
+            "Does not fit in the host's RAM{doubts}: it needs about {needed}, and the host has {limit}."
         );
     }
     if let Some((step, finding)) = fills_at(explanation) {
         let holder = finding.holder.as_deref().map_or("memory".to_owned(), |it| format!("`{}`", name(it)));
-        let is_sure = explanation.coverage.is_some_and(|coverage| coverage.total_steps.is_some());
-        let verdict =
-            if is_sure { format!("Does not fit on {card}") } else { format!("Fits on {card} only at first") };
-        return format!("{verdict}: {holder} grows, and fills it at step {}.", text::thousands(step));
+        let verdict = if judgement.fits {
+            format!("Fits on {card} only at first")
+        } else {
+            format!("Does not fit on {card}")
+        };
+        return format!("{verdict}{doubts}: {holder} grows, and fills it at step {}.", text::thousands(step));
     }
-    let at = explanation.peak_at.as_ref().map(|at| format!(" It comes {}.", one_line(&reach::moment(at))));
-    reach::unrunnable(&explanation.caveats).unwrap_or_default().to_owned()
-        + &verdict(explanation)
-        + &at.unwrap_or_default()
+    peak(explanation, judgement.fits, &doubts) + &at.unwrap_or_default()
 }
 
-fn verdict(explanation: &Explanation) -> String {
-    let part = seen(explanation).map_or(String::new(), |seen| format!(" for {seen}"));
-    let Some(device) = main_device(explanation) else { return "No memory was allocated.".to_owned() };
+fn peak(explanation: &Explanation, fits: bool, doubts: &str) -> String {
+    let overflowing = explanation.devices.iter().find(|device| device.fits == Some(false));
+    let main = main_device(explanation);
+    let Some(device) = main.filter(|it| it.fits == Some(false)).or(overflowing).or(main) else {
+        return format!("No memory was allocated{doubts}.");
+    };
     let total = Size(device.total_bytes);
-    let card = explanation.card.as_ref().map(|card| (name(&card.name), card.total_bytes));
-    match (card, device.fits) {
-        (Some((card, size)), Some(true)) if device.total_bytes > size => {
+    let card = explanation.card.as_ref().filter(|_| device.fits.is_some());
+    match card.map(|card| (name(&card.name), card.total_bytes)) {
+        Some((card, size)) if !fits => {
+            format!("Does not fit on {card}{doubts}: the peak is {total}, and the card has {}.", Size(size))
+        }
+        Some((card, size)) if device.total_bytes > size => {
             format!(
-                "Fits on {card}{part}, but only by releasing cache: it would take {total} of {}.",
+                "Fits on {card}{doubts}, but only by releasing cache: it would take {total} of {}.",
                 Size(size)
             )
         }
-        (Some((card, size)), Some(true)) => {
-            format!("Fits on {card}{part}: the peak is {total} of {}.", Size(size))
-        }
-        (Some((card, size)), Some(false)) => {
-            format!("Does not fit on {card}: the peak is {total}, and the card has {}.", Size(size))
-        }
-        _ if device.device == Device::Host => format!("The peak is {total} of host RAM{part}."),
-        _ => {
+        Some((card, size)) => format!("Fits on {card}{doubts}: the peak is {total} of {}.", Size(size)),
+        None if device.device == Device::Host => format!("The peak is {total} of host RAM{doubts}."),
+        None => {
             let tensors = Size(device.peaks.peak_requested_bytes);
             let verb = if is_still(explanation, device) { "holds" } else { "peaks at" };
             format!(
-                "{} {verb} {tensors} in tensors, with {} reserved.",
+                "{} {verb} {tensors} in tensors, with {} reserved{doubts}.",
                 device.device,
                 Size(device.peaks.peak_reserved_bytes)
             )

@@ -16,7 +16,9 @@ mod view;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fs::Permissions;
 use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -78,6 +80,12 @@ impl Tracer {
             && let Ok(hosts) = Path::new(network::HOSTS).canonicalize()
         {
             view.provide(&hosts, &network::hosts_file())?;
+        }
+        // The real file may be another user's, which the job could not replace.
+        for (_, target) in &plan.replacements {
+            view.provide(target.as_ref(), &[])?;
+            let mode = Path::new(target).metadata()?.mode() | 0o600;
+            std::fs::set_permissions(view.private(target.as_ref()), Permissions::from_mode(mode))?;
         }
         Tracee(command).seize()?;
         let shares_network = !plan.mechanism.has_own_network;

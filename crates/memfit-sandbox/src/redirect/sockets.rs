@@ -57,11 +57,16 @@ impl Sockets {
         }
         let address = tracee.read(pointer, length)?;
         if let Some(path) = address.strip_prefix(&UNIX_FAMILY) {
+            // An abstract name starts with a zero. It is no file, and belongs to the network's namespace.
+            if path.starts_with(&[0]) {
+                let is_refused = self.closed && self.shares_network && !binds && !self.has_own_abstract(path);
+                return if is_refused { Err(errno(libc::ECONNREFUSED)) } else { Ok(Verdict::Proceed) };
+            }
             let path = OsStr::from_bytes(path.split(|&byte| byte == 0).next().unwrap_or_default());
-            // An abstract name starts with a zero, and is no file.
-            return match position.filter(|_| !path.is_empty()) {
+            return match position {
                 Some(position) => self.redirect(request, path, position, binds),
-                None => Ok(Verdict::Proceed),
+                // A message's address cannot be rewritten, and is still checked.
+                None => self.redirect(request, path, 0, binds).map(|_| Verdict::Proceed),
             };
         }
         if self.closed
@@ -123,6 +128,22 @@ impl Sockets {
         view.node_mut(&short).origin = Some(Origin::Private);
         symlink(&short, private)?;
         Ok(view.private(&short))
+    }
+
+    fn has_own_abstract(&self, name: &[u8]) -> bool {
+        // The kernel's table shows each zero as `@`.
+        let shown: Vec<u8> = name.iter().map(|&byte| if byte == 0 { b'@' } else { byte }).collect();
+        let table = fs::read("/proc/net/unix").unwrap_or_default();
+        table
+            .split(|&byte| byte == b'\n')
+            .filter_map(|line| line.strip_suffix(&shown[..])?.strip_suffix(b" "))
+            .any(|start| {
+                let inode = start
+                    .rsplit(|&byte| byte == b' ')
+                    .next()
+                    .and_then(|it| str::from_utf8(it).ok()?.parse().ok());
+                inode.is_some_and(|inode| self.own.contains(&inode))
+            })
     }
 
     /// Whether a server outside the job, and none inside it, has this port.

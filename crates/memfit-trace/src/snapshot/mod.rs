@@ -90,7 +90,12 @@ impl<'a> Converter<'a> {
             }
         }
         let mut trace = Trace { devices, stacks: self.stacks, ..Trace::default() };
-        trace.about.caveats.extend(unmodelled_settings(heap, root));
+        let settings =
+            String::from_utf8_lossy(heap.text(heap.get(heap.get(root, Word::Settings), Word::Configuration)));
+        trace.about.caveats.extend(unmodelled_settings(&settings));
+        // Whichever variable they came from, this one goes before the other.
+        trace.about.allocator_settings =
+            (!settings.is_empty()).then(|| format!("PYTORCH_CUDA_ALLOC_CONF={settings}"));
         Ok(trace)
     }
 
@@ -230,9 +235,7 @@ impl<'a> Converter<'a> {
     }
 }
 
-fn unmodelled_settings(heap: &Heap, root: Value) -> Option<Caveat> {
-    let text =
-        String::from_utf8_lossy(heap.text(heap.get(heap.get(root, Word::Settings), Word::Configuration)));
+fn unmodelled_settings(text: &str) -> Option<Caveat> {
     let set: Vec<&str> = UNMODELLED_SETTINGS.iter().copied().filter(|name| text.contains(name)).collect();
     (!set.is_empty()).then(|| memfit_protocol::caveat::allocator_settings(set.join(" and ")))
 }

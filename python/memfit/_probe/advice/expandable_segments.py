@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-import os
+import shlex
 import warnings
 
 import torch
@@ -13,12 +13,10 @@ class Survey(BaseSurvey):
     def offer(self) -> Change | None:
         if not allocator.is_native() or any(segment["is_expandable"] for segment in allocator.segments()):
             return None
-        variable = "PYTORCH_CUDA_ALLOC_CONF"
-        if variable not in os.environ and "PYTORCH_ALLOC_CONF" in os.environ:
-            variable = "PYTORCH_ALLOC_CONF"
-        kept = [part for part in os.environ.get(variable, "").split(",") if part and "expandable" not in part]
+        variable, settings = allocator.settings()
+        kept = [part for part in settings.split(",") if part and "expandable" not in part]
         value = ",".join([*kept, "expandable_segments:True"])
-        return {"code": f"export {variable}={value}", "target": value}
+        return {"code": f"export {variable}={shlex.quote(value)}", "target": value}
 
 
 def apply(change: Change) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,13 @@ def around_resets(figures: str, around: Callable[..., None]) -> list[Callable[[]
     """Wraps each way to reset the "Peak" or "Accumulated" figures."""
     names = (f"_cuda_reset{figures}MemoryStats", f"_accelerator_reset{figures}Stats")
     return [wrap(_C, name, around) for name in names if hasattr(_C, name)]
+
+
+def settings() -> tuple[str, str]:
+    """The allocator's variable and its value. PyTorch reads only the first of the two that is set."""
+    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    name = next((name for name in names if name in os.environ), names[0])
+    return name, os.environ.get(name, "")
 
 
 def on_host() -> bool:

@@ -3,7 +3,8 @@
 An environment made by uv has no bytecode until it is first used, and what a trial writes is thrown
 away. So compiled code goes to a folder of the launcher's, which keeps it for later commands and links
 what it has kept as `kept`. A file is named by its source's contents, so it cannot go stale, and every
-environment that has the library shares it.
+environment that has the library shares it. It starts with a hash of the rest, since damaged code
+can load and then crash the interpreter.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from typing import Any
 
 from .users_code import is_installed
 
+_SEAL_BYTES = 8
+
 
 def share_between_trials(folder: str) -> None:
     compile_source, write = SourceFileLoader.source_to_code, SourceFileLoader.set_data
@@ -33,7 +36,8 @@ def share_between_trials(folder: str) -> None:
         code = _load(os.path.join(folder, "kept", name)) or _load(os.path.join(folder, name))
         if code is None:
             code = compile_source(self, data, path, *rest)
-            write(self, os.path.join(folder, name), marshal.dumps(code))
+            saved = marshal.dumps(code)
+            write(self, os.path.join(folder, name), _seal(name, saved) + saved)
         _imp._fix_co_filename(code, path)  # type: ignore[attr-defined]
         return code
 
@@ -45,9 +49,15 @@ def share_between_trials(folder: str) -> None:
     SourceFileLoader.set_data = set_data  # type: ignore[method-assign, assignment]
 
 
+def _seal(name: str, saved: bytes) -> bytes:
+    return source_hash(name.encode() + saved)
+
+
 def _load(path: str) -> CodeType | None:
     """None if the file is missing or damaged."""
-    with contextlib.suppress(OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
-        code = marshal.loads(file.read())
-        return code if isinstance(code, CodeType) else None
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        seal, saved = file.read(_SEAL_BYTES), file.read()
+        if seal == _seal(os.path.basename(path), saved):
+            code: CodeType = marshal.loads(saved)
+            return code
     return None

@@ -17,6 +17,8 @@ _IN_EVERY_RUN = (
     ("requests", "huggingface_hub.screen_requests", "blocks changes to the Hub"),
     ("httpx", "huggingface_hub.screen_requests", "blocks changes to the Hub"),
     ("httpx2", "huggingface_hub.screen_requests", "blocks changes to the Hub"),
+    ("torch.hub", "downloads.note_torch_hub", "keeps finished downloads"),
+    ("urllib.request", "downloads.note_urllib", "keeps finished downloads"),
     ("wandb", "wandb.disable", "turns logging off"),
     ("neptune", "neptune.keep_offline", "keeps runs offline"),
     ("mlflow.tracking._tracking_service.utils", "mlflow.keep_local", "keeps runs local"),

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from .. import events
+from .. import allocator, events
 from ..advice.offers import line_here
 from ..core import channel
 from ..core.stepping_aside import stepping_aside
@@ -31,6 +31,8 @@ class Use(NamedTuple):
     stand_in_bytes: int = 0
     # Workers that start as new interpreters, and so hold all that the main process does but its tensors.
     spawned: int = 0
+    # The data set's tensors, which such workers share through /dev/shm. That takes no more RAM.
+    moved_bytes: int = 0
 
 
 class _Pass:
@@ -38,24 +40,22 @@ class _Pass:
         self.dataset, self._worker = id(loader.dataset), worker
         self.samples = loader.batch_size or 1
         self._workers, self._ahead = loader.num_workers, loader.num_workers * (loader.prefetch_factor or 2)
-        context = loader.multiprocessing_context or multiprocessing
-        self._forks = (
-            context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        ) == "fork"
+        self._forks = workers.are_forked(loader)
         self._is_real = hasattr(batches, "_workers")
         self._pins = loader.pin_memory and not channel.setting("host_pool")
 
     def use(self) -> Use:
         fields = [int(field * self.samples) for field in self._worker.field_bytes]
         batch, on_the_way = sum(fields), self._ahead + _HELD_BY_THE_JOB
-        # PyTorch rounds each pinned block up to a power of two. The null GPU counts what a real loader pins.
-        pinned = sum(1 << (field - 1).bit_length() for field in fields if field) * on_the_way
+        # The null GPU counts what a real loader pins.
+        pinned = sum(_pinned_block(field) for field in fields if field) * on_the_way
         return Use(
             self._workers * (self._worker.own_bytes + batch + self._worker.copied_bytes * self._forks),
             batch * (self._workers + 1 if self._pins else on_the_way),
             pinned if self._pins and not self._is_real else 0,
             0 if self._is_real else batch * _BATCHES_OF_A_STAND_IN,
             0 if self._forks else self._workers,
+            self._worker.moved_bytes,
         )
 
     def report_copies(self) -> None:
@@ -116,6 +116,12 @@ class Loaders(events.Listener):
     def _end(self, key: int) -> None:
         self._on_change()
         del self._passes[key]
+
+
+def _pinned_block(size: int) -> int:
+    """PyTorch rounds it up to a power of two, unless its settings say that it is too large for that."""
+    bounds = re.findall(r"pinned_max_(?:round_threshold|cached_size)_mb\s*:\s*(\d+)", allocator.settings()[1])
+    return size if any(size > int(mib) << 20 for mib in bounds) else 1 << (size - 1).bit_length()
 
 
 def _kind(loader: DataLoader[Any]) -> tuple[Any, ...]:

@@ -76,7 +76,7 @@ class _Meter(events.Listener):
             self._uses.add(use)
             tensors = max(tensors - use.stand_in_bytes, 0)
             self._tensor_bytes = max(self._tensor_bytes, tensors)
-            self._most_shared = max(self._most_shared, use.shared_bytes)
+            self._most_shared = max(self._most_shared, use.shared_bytes + use.moved_bytes)
             workers = use.worker_bytes + use.spawned * self._other_bytes
             now = (self._other_bytes + tensors, workers, use.shared_bytes, use.pinned_bytes)
             self._peak = max(self._peak, now, key=sum)

@@ -7,7 +7,9 @@ import hashlib
 import itertools
 import json
 import math
+import multiprocessing
 import os
+import pickle
 import random
 import select
 import signal
@@ -41,6 +43,13 @@ class Worker(NamedTuple):
     # The pages of the parent's that it copies by the end of an epoch, and what lies on them.
     copied_bytes: int
     holder: str
+    # Of the data set's tensors, if the worker is not forked.
+    moved_bytes: int
+
+
+def are_forked(loader: DataLoader[Any]) -> bool:
+    context = loader.multiprocessing_context or multiprocessing
+    return (context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
 def measure(loader: DataLoader[Any]) -> Worker | None:
@@ -86,9 +95,26 @@ def _work(loader: DataLoader[Any]) -> Worker:
         gc.collect()
     own_bytes = pages.private_bytes(after_trimming=True) - start + _UPKEEP_BYTES
     count = 1 if loader.batch_sampler is None else size
-    return Worker(
-        own_bytes, [field / count for field in fields[:1000]], *_remembered_copies(loader, reader, collects)
-    )
+    copied_bytes, holder = _remembered_copies(loader, reader, collects)
+    moved_bytes = 0 if are_forked(loader) else _tensor_bytes(loader.dataset)
+    return Worker(own_bytes, [field / count for field in fields[:1000]], copied_bytes, holder, moved_bytes)
+
+
+def _tensor_bytes(dataset: object) -> int:
+    """What pickling it for a new interpreter puts in shared memory."""
+    storages: dict[int, int] = {}
+
+    class Counter(pickle.Pickler):
+        def persistent_id(self, part: object) -> int | None:
+            if not isinstance(part, torch.Tensor):
+                return None
+            if part.device.type == "cpu" and part.layout == torch.strided:
+                storages[part.untyped_storage().data_ptr()] = part.untyped_storage().nbytes()
+            return 0
+
+    with open(os.devnull, "wb") as nowhere:
+        Counter(nowhere, pickle.HIGHEST_PROTOCOL).dump(dataset)
+    return sum(storages.values())
 
 
 def _collects_all(loader: DataLoader[Any], reader: Reader) -> bool:

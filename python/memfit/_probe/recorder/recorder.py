@@ -18,7 +18,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from .. import events
+from .. import allocator, events
 from ..allocator.history import History
 from ..core import patches
 from ..values import dispatch
@@ -119,6 +119,7 @@ class Recorder(events.Listener):
             end = self._source.stop()
         header = {
             "framework": f"PyTorch {torch.__version__}",
+            "allocator_settings": "=".join(allocator.settings()),
             "on_cuda": self._on_cuda,
             "completed": completed,
             "position": position,

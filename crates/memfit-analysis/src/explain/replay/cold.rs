@@ -49,8 +49,8 @@ pub(crate) fn cold_peak(
 }
 
 /// The smallest limit in which the requests run through memfit's pool, whose placement does not depend on its limit.
-pub(crate) fn pool_bytes(device: &DeviceTrace) -> Option<u64> {
-    let pool = Pool::imaginary();
+pub(crate) fn pool_bytes(device: &DeviceTrace, card_bytes: u64) -> Option<u64> {
+    let pool = Pool::imaginary_card(card_bytes as usize);
     pool.on_leak(|_| ());
     let mut pool = pool.lock();
     let mut streams = BTreeMap::new();

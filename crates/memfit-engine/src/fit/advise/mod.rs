@@ -7,8 +7,9 @@ mod words;
 
 use std::cmp::Reverse;
 
+use memfit_device::Size;
 use memfit_launch::Trials;
-use memfit_protocol::Change;
+use memfit_protocol::{Change, ChangeKind, caveat};
 
 use super::fitting::{Answer, Fitting};
 use super::question::Question;
@@ -16,11 +17,16 @@ use super::report::{Advice, FitReport, Limit, Outcome, Untried};
 use crate::card::ChosenCard;
 use crate::failure::{Failure, Fault};
 
+/// On a machine whose RAM is not known, changes may take the job's to this many times its own.
+const MORE_RAM: u64 = 2;
+
 /// What the trials of changes share.
 struct Advising<'a> {
     question: &'a Question<'a>,
     trials: &'a mut Trials,
     card: &'a ChosenCard,
+    /// The RAM of the job as it is.
+    own_host_bytes: u64,
 }
 
 impl Advising<'_> {
@@ -45,7 +51,29 @@ impl Advising<'_> {
     }
 
     fn answer(&mut self, changes: &[Change]) -> Result<Result<FitReport, String>, Failure> {
-        self.with(changes, |fitting| fitting.answer_question().map(|answer| answer.report))
+        self.answer_from(changes, None)
+    }
+
+    /// `size` is likely to be near the answer.
+    fn answer_from(
+        &mut self,
+        changes: &[Change],
+        size: Option<u64>,
+    ) -> Result<Result<FitReport, String>, Failure> {
+        let answer = self.with(changes, |fitting| fitting.starting_at(size).answer_question())?;
+        Ok(answer.map(|Answer { mut report, .. }| {
+            let needed = report.off_card.host_peak_bytes.unwrap_or(0);
+            let offloads = changes.iter().any(|change| change.kind == ChangeKind::OffloadActivations);
+            if self.card.host_memory.is_none() && (offloads || self.moves_much(changes, needed)) {
+                report.caveats.push(caveat::ram_unknown(Size(needed)));
+            }
+            report
+        }))
+    }
+
+    fn moves_much(&self, changes: &[Change], host_bytes: u64) -> bool {
+        changes.iter().any(|change| change.kind == ChangeKind::ResultsToCpu)
+            && host_bytes > self.own_host_bytes * MORE_RAM
     }
 }
 
@@ -57,7 +85,8 @@ pub fn advise(
 ) -> Result<(), Failure> {
     question.progress.step("looking for changes to try");
     let survey = offers::gather(question, trials, card, baseline)?;
-    let mut advising = Advising { question, trials, card };
+    let own_host_bytes = baseline.report.off_card.host_peak_bytes.unwrap_or(0);
+    let mut advising = Advising { question, trials, card, own_host_bytes };
     let (mut rows, mut alone, mut untried) = (Vec::new(), Vec::new(), Vec::new());
     for change in survey.changes {
         if let Some(package) = change.needs.clone() {
@@ -65,7 +94,7 @@ pub fn advise(
             continue;
         }
         let answer = advising.answer(std::slice::from_ref(&change))?;
-        let outcome = answer.as_ref().map(Outcome::of).unwrap_or_default();
+        let outcome = answer.as_ref().map_or_else(|_| Outcome::of_failure(), Outcome::of);
         rows.push(Advice {
             change: words::describe(&change),
             outcome,
@@ -74,14 +103,14 @@ pub fn advise(
         alone.extend(answer.ok().map(|report| (change, report)));
     }
     rows.sort_by_key(|Advice { outcome, error, .. }| {
-        (error.is_some(), !outcome.fits, Reverse(outcome.batch_size), outcome.peaks.peak_allocated_bytes)
+        (error.is_some(), !outcome.has_room, Reverse(outcome.size), outcome.peaks.peak_allocated_bytes)
     });
     let best = advising.best_set(alone, &baseline.report)?;
     let report = &mut baseline.report;
     // A larger card does nothing for the host's RAM.
-    if !report.fits
+    if !report.has_room()
         && report.limited_by != Some(Limit::HostMemory)
-        && !best.as_ref().is_some_and(|(_, best)| best.fits)
+        && !best.as_ref().is_some_and(|(_, best)| best.has_room())
     {
         let (changes, least) = best.as_ref().map_or((&[][..], &*report), |(changes, best)| (changes, best));
         report.obstacle = Some(advising.obstacle(survey.state_bytes, report, changes, least)?);

@@ -20,12 +20,16 @@ impl Advising<'_> {
         least: &FitReport,
     ) -> Result<Obstacle, Failure> {
         let needed = least.budget_bytes.saturating_add(least.shortfall_bytes.unwrap_or(0));
+        // NCCL's buffers come along to another card.
+        let beside = least.budget.overhead_bytes.saturating_sub(self.card.card.overhead_bytes);
         let size = least.trials.iter().filter_map(|trial| trial.batch_size).min();
         let own = self.card.card.capability.min((8, 0));
         let mut cards: Vec<_> = Card::all()
             .filter(|card| card.capability >= own && !card.driver_name.contains(" MIG "))
             .map(|card| self.card.in_place(card))
-            .filter(|card| card.budget(self.question.fraction).is_ok_and(|budget| budget.bytes() >= needed))
+            .filter(|card| {
+                card.budget(self.question.fraction).is_ok_and(|budget| budget.bytes() >= needed + beside)
+            })
             .collect();
         // Of cards of one size on the box, those that have been measured are the better known.
         cards.sort_by_key(|card| {
@@ -33,7 +37,7 @@ impl Advising<'_> {
         });
         let mut smallest_gpu = None;
         for card in cards.iter().take(MOST_CARDS_TRIED) {
-            let mut elsewhere = Advising { question: self.question, trials: self.trials, card };
+            let mut elsewhere = Advising { trials: self.trials, card, ..*self };
             if elsewhere.with(changes, |fitting| fitting.fits_at(size))?.unwrap_or(false) {
                 smallest_gpu = Some(card.card.name.clone());
                 break;

@@ -22,7 +22,7 @@ pub fn gather(
     baseline: &mut Answer,
 ) -> Result<Survey, Failure> {
     trials.set_changes(vec![Change::default()]);
-    let run = trials.run_recorded(baseline.size_run(), &card.unlimited(baseline.report.budget));
+    let run = trials.run_recorded(baseline.size_run(), &card.unlimited(card.budget(question.fraction)?));
     trials.set_changes(Vec::new());
     let run = run?;
     let general = match &run.ending {
@@ -49,7 +49,7 @@ pub fn gather(
         }
         _ => change.most_bytes.is_none_or(|bytes| bytes >= least),
     });
-    baseline.report.explanation = explanation.filter(|_| !baseline.report.fits);
+    baseline.report.explanation = explanation.filter(|_| !baseline.report.has_room());
     Ok(survey)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use memfit_analysis::search::plan::{MOST_CHANGES, Planner, Set};
-use memfit_protocol::{Change, ChangeKind};
+use memfit_protocol::{Change, ChangeKind, caveat};
 
 use super::{Advising, words};
 use crate::failure::Failure;
@@ -16,18 +16,22 @@ type Best = (Vec<Change>, FitReport);
 
 /// Greater is better.
 fn merit(report: &FitReport) -> (bool, Option<u64>, std::cmp::Reverse<Option<u64>>) {
-    (report.fits, report.batch_size, std::cmp::Reverse(report.shortfall_bytes))
+    (report.has_room(), report.size, std::cmp::Reverse(report.shortfall_bytes))
 }
 
 fn does_harm(report: &FitReport, baseline: &FitReport) -> bool {
-    match (report.batch_size, baseline.batch_size) {
+    match (report.size, baseline.size) {
         (size, Some(own)) => (size.unwrap_or(0) as f64) * HARM < own as f64,
         _ => {
-            !report.fits
+            !report.has_room()
                 && report.peaks.peak_allocated_bytes as f64
                     > baseline.peaks.peak_allocated_bytes as f64 * HARM
         }
     }
+}
+
+fn wants_unknown_ram(report: &FitReport) -> bool {
+    report.caveats.iter().any(|it| it.code == caveat::RAM_UNKNOWN)
 }
 
 /// Autocast copies the weights, and accumulation keeps the gradients through the next forward pass. What
@@ -51,11 +55,11 @@ impl Advising<'_> {
         mut alone: Vec<(Change, FitReport)>,
         baseline: &FitReport,
     ) -> Result<Option<Best>, Failure> {
-        alone.retain(|(_, report)| !does_harm(report, baseline));
+        alone.retain(|(_, report)| !does_harm(report, baseline) && !wants_unknown_ram(report));
         alone.sort_by_key(|(change, _)| (words::price(change), change.kind));
         alone.truncate(MOST_CHANGES);
         let is_searched = self.question.candidates.is_some();
-        if alone.is_empty() || baseline.fits && !is_searched {
+        if alone.is_empty() || baseline.has_room() && !is_searched {
             return Ok(None);
         }
         let changes: Vec<Change> = alone.iter().map(|(change, _)| change.clone()).collect();
@@ -69,12 +73,12 @@ impl Advising<'_> {
         let mut planner = Planner::new(changes.iter().map(words::price).collect(), mixed);
 
         // The size to reach is the largest that any set does.
-        if is_searched || !answers.values().any(|report| report.fits) {
+        if is_searched || !answers.values().any(FitReport::has_room) {
             for set in planner.fullest() {
                 let before = answers.values().map(merit).max();
                 self.answer_for_most(&changes, set, &mut answers)?;
                 let after = answers.values().max_by_key(|report| merit(report));
-                if after.is_some_and(|report| report.fits && Some(merit(report)) > before) {
+                if after.is_some_and(|report| report.has_room() && Some(merit(report)) > before) {
                     break;
                 }
             }
@@ -91,18 +95,18 @@ impl Advising<'_> {
         if merit(leading) <= merit(baseline) {
             return Ok(None);
         }
-        if !leading.fits {
+        if !leading.has_room() {
             return Ok(Some((members(&changes, leader).1, leading.clone())));
         }
-        let size = leading.batch_size;
+        let size = leading.size;
         for (set, report) in &answers {
-            planner.record(*set, report.fits && report.batch_size >= size);
+            planner.record(*set, report.has_room() && report.size >= size);
         }
         let mut fitted = HashMap::new();
         let set = planner.mildest(&mut |set| {
             let (set, chosen) = members(&changes, set);
             if let Some(known) =
-                answers.get(&set).map(|it| it.fits && it.batch_size >= size).or(fitted.get(&set).copied())
+                answers.get(&set).map(|it| it.has_room() && it.size >= size).or(fitted.get(&set).copied())
             {
                 return Ok(known);
             }
@@ -114,11 +118,8 @@ impl Advising<'_> {
             return Ok(Some((chosen, report)));
         }
         // The whole question, with every rank and the sizes above.
-        let report = self
-            .with(&chosen, |fitting| fitting.starting_at(size).answer_question())?
-            .ok()
-            .map(|it| it.report);
-        Ok(match report.filter(|report| report.fits && report.batch_size >= size) {
+        let report = self.answer_from(&chosen, size)?.ok();
+        Ok(match report.filter(|report| report.has_room() && report.size >= size) {
             Some(report) => Some((chosen, report)),
             None => answers.remove(&leader).map(|report| (members(&changes, leader).1, report)),
         })
@@ -153,14 +154,13 @@ impl Advising<'_> {
     ) -> Result<(), Failure> {
         for bit in (0..changes.len()).map(|place| 1 << place).filter(|bit| mixed & bit != 0) {
             let leading = answers.iter().max_by_key(|(set, report)| (merit(report), **set));
-            let Some((leader, Some(size))) = leading.map(|(set, report)| (*set, report.batch_size)) else {
+            let Some((leader, Some(size))) = leading.map(|(set, report)| (*set, report.size)) else {
                 break;
             };
             let next = self.question.candidates.map(|sizes| sizes.above(size)).filter(|next| *next > size);
             let (set, chosen) = members(changes, leader & !bit);
             if set != 0 && next.is_some() && !answers.contains_key(&set) && self.fits(&chosen, next)? {
-                let answer = self.with(&chosen, |fitting| fitting.starting_at(next).answer_question())?;
-                answers.extend(answer.ok().map(|answer| (set, answer.report)));
+                answers.extend(self.answer_from(&chosen, next)?.ok().map(|report| (set, report)));
             }
         }
         Ok(())

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use driver::{Access, Driver, Handle, NOT_READY, OUT_OF_MEMORY, Properties, access_for, device_memory};
 
-use super::{Backing, DEVICE_ALIGNMENT, Event, Failure, Layout, PAGE_BYTES, reserve_amply};
+use super::{Backing, DEVICE_ALIGNMENT, Event, Failure, Layout, PAGE_BYTES, card_page_bytes, reserve_amply};
 use crate::{Error, Stream};
 
 const SUPPORTS_VIRTUAL_MEMORY: i32 = 102;
@@ -92,7 +92,7 @@ impl Cuda {
     fn reserve(&mut self, capacity: usize) -> Result<(), Failure> {
         let (mut granule, properties) = (0, &raw const self.properties);
         call!(self.driver, cuMemGetAllocationGranularity(&raw mut granule, properties, MINIMUM_GRANULARITY))?;
-        let page_bytes = granule.max(PAGE_BYTES).next_power_of_two();
+        let page_bytes = granule.max(card_page_bytes(capacity)).next_power_of_two();
         let (base, range_bytes) = reserve_amply(capacity, page_bytes, |bytes| {
             let mut base = 0;
             call!(self.driver, cuMemAddressReserve(&raw mut base, bytes, page_bytes, 0, 0)).map(|()| base)

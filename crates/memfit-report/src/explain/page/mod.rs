@@ -10,6 +10,7 @@ mod timeline;
 use memfit_analysis::explain::{Explanation, Finding};
 use memfit_device::Size;
 use memfit_error_log::Cause;
+use memfit_protocol::Judgement;
 use memfit_trace::{Caveat, HostParts};
 
 use self::markup::{Segment, each, escaped, prose, section, tile};
@@ -66,10 +67,12 @@ pub fn report(report: &Report) -> String {
         );
         ("", words::comparison_headline(against.comparison), lead)
     } else {
-        let fitting = if words::is_doubtful(explanation) { "doubtful" } else { "good" };
-        let fits =
-            main.and_then(|device| device.fits).map(|fits| fits && explanation.host_shortage().is_none());
-        let tone = fits.map_or("", |fits| if fits { fitting } else { "bad" });
+        let tone = match explanation.judge() {
+            Judgement { fits: false, .. } => "bad",
+            _ if main.is_none_or(|device| device.fits.is_none()) => "",
+            Judgement { provisional: true, .. } => "doubtful",
+            _ => "good",
+        };
         (tone, words::headline(explanation), words::lead(explanation))
     };
 
