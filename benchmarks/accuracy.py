@@ -53,14 +53,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--python", required=True, help="a Python with requirements/accuracy.txt")
     parser.add_argument("--only", nargs="+", default=[""], help="keep the jobs whose name holds such a text")
-    parser.add_argument("--build-in-fp16", action="store_true", help="as the H100's fp16 runs did")
     options = parser.parse_args()
     headings, rule, *rows = documented_table()
     jobs = [row for row in rows if not row[0].startswith("**")]
     chosen = [row for row in jobs if any(text in row[0] for text in options.only)]
     if not chosen:
         parser.error("--only matches no job in docs/accuracy.md")
-    script = [options.python, str(HERE / "accuracy_job.py"), *["--build-in-fp16"] * options.build_in_fp16]
+    script = [options.python, str(HERE / "accuracy_job.py")]
 
     print_row(*headings)
     print_row(*rule)

@@ -93,16 +93,14 @@ def main() -> None:
     parser.add_argument("size", type=int, help="the sequence length, or an image's side")
     parser.add_argument("precision", choices=["fp32", "fp16", "autocast"])
     parser.add_argument("--checkpointed", action="store_true")
-    parser.add_argument("--build-in-fp16", action="store_true", help="instead of casting an fp16 model")
     options = parser.parse_args()
-    kind, is_half = MODELS[options.model], options.precision == "fp16"
+    kind = MODELS[options.model]
 
-    if is_half and options.build_in_fp16:
+    # As the measured runs did. Casting a model afterwards leaves other free blocks in the cache.
+    if options.precision == "fp16":
         torch.set_default_dtype(torch.float16)
     with torch.device("cuda"):
         model = kind.build()
-    if is_half:
-        model.half()
     if options.checkpointed:
         for part in [part for part in model.modules() if type(part).__name__ in kind.recomputed]:
             checkpoint(part, preserve_rng_state=False)

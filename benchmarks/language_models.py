@@ -1,8 +1,8 @@
 """Searches a TRL fine-tune from a model's config alone, beside one dry run of it at the answer.
 
-    MEMFIT_SHARED=FOLDER .venv/bin/python benchmarks/language_models.py "$(scripts/environment finetuning)"
+    .venv/bin/python benchmarks/language_models.py "$(scripts/environment finetuning)"
 
-The job is `jobs/llm/sft.py --four-bit`, on a Llama of 8 billion weights. Host memory is the highest sum of
+The job is `jobs/sft.py --four-bit`, on a Llama of 8 billion weights. Host memory is the highest sum of
 proportional set sizes, and disk the most that the scratch folder and the caches took.
 """
 
@@ -41,7 +41,7 @@ def disk_bytes(folder: Path) -> int:
 def measure(folder: Path, command: list[str], batch: str) -> tuple[bytes, float]:
     job = [
         sys.argv[1],
-        f"{os.environ['MEMFIT_SHARED']}/jobs/llm/sft.py",
+        Path(__file__).resolve().parent / "jobs/sft.py",
         "model",
         "--four-bit",
         "--batch",

@@ -1,14 +1,13 @@
 """Times a whole `memfit fit` beside one dry run of the same job, and beside other batch finders.
 
-    MEMFIT_SHARED=FOLDER .venv/bin/python benchmarks/search.py
+    .venv/bin/python benchmarks/search.py
 
-FOLDER holds jobs/models.py. The other finders run unmodified on the same null card.
+The job is jobs/models.py. The other finders run unmodified on the same null card.
 """
 
 from __future__ import annotations
 
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -17,7 +16,7 @@ import time
 from pathlib import Path
 
 MEMFIT = str(Path(sys.executable).with_name("memfit"))
-MODELS = str(Path(os.environ["MEMFIT_SHARED"]) / "jobs/models.py")
+MODELS = str(Path(__file__).resolve().parent / "jobs/models.py")
 CARD = ["--gpu", "rtx-4090", "--memory", "8GiB", "--overhead", "0"]
 JOBS = {
     "ResNet-50": ["--model", "resnet50"],

@@ -103,7 +103,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def shared():
-    """The folder of reference jobs and real GPU data, which is not part of this repository."""
+    """The folder of other people's snapshots, which are not part of this repository."""
     if "MEMFIT_SHARED" not in os.environ:
         pytest.skip("MEMFIT_SHARED is not set")
     return Path(os.environ["MEMFIT_SHARED"])

@@ -46,9 +46,11 @@ def test_later_commands_and_other_environments_compile_only_what_changed(dry_run
     assert dry_run(install(tmp_path / "second", 2)) == ["2 True True"]
 
 
-def test_a_damaged_cache_is_repaired(dry_run, tmp_path):
-    packages = install(tmp_path / "first", 1)
+# The second still loads, and gives another value.
+@pytest.mark.parametrize("damage", [lambda saved: saved[:20], lambda saved: saved.replace(b"7777", b"7778")])
+def test_a_damaged_cache_is_repaired(dry_run, tmp_path, damage):
+    packages = install(tmp_path / "first", "'7777'")
     dry_run(packages)
     for path in (tmp_path / "cache" / "memfit" / "bytecode").iterdir():
-        path.write_bytes(path.read_bytes()[:20])
-    assert dry_run(packages) + dry_run(packages) == ["1 True True", "1 False True"]
+        path.write_bytes(damage(path.read_bytes()))
+    assert dry_run(packages) + dry_run(packages) == ["7777 True True", "7777 False True"]

@@ -38,6 +38,28 @@ def test_an_estimated_total_is_labelled(memfit):
     assert "total-estimated" not in caveat_codes(fit(memfit, "--gpu", "t4"))
 
 
+@pytest.mark.quick
+def test_totals_are_no_higher_than_public_logs_show(memfit):
+    seen = {"rtx-a4000": 14_993, "rtx-a5000": 22_721, "rtx-a6000": 45_400, "rtx-6000-ada": 45_400}
+    seen |= {
+        "gtx-1650": 3712,
+        "gtx-1660-ti": 5747,
+        "rtx-2060-6gb": 5735,
+        "rtx-3060-ti": 7833,
+        "rtx-3070": 7753,
+    }
+    listed = memfit.json("gpus")
+    cards = {card["name"]: card for card in listed["devices"]}
+    assert {name: cards[name]["total_bytes"] // MIB for name in seen} == seen
+    assert cards["h100-80gb"]["overhead_bytes"] >= 770 * MIB
+    assert {it["gpu"] for it in listed["instances"] if "A10_v5" in it["name"]} == {"a10-24q"}
+
+
+@pytest.mark.quick
+def test_a_context_that_loads_every_kernel_is_larger(memfit):
+    assert fit(memfit, "--gpu", "a100", env={"CUDA_MODULE_LOADING": "EAGER"})["overhead_bytes"] >= 1429 * MIB
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.quick
 def test_a_card_file_of_version_1_opens_however_it_was_saved(memfit, tmp_path, encoding):
@@ -77,7 +99,7 @@ def test_a_denied_card_is_skipped_slices_count_and_cudas_order_decides(memfit, t
 def test_a_torch_with_no_code_for_the_card_is_in_the_first_line(memfit):
     result = memfit("fit", "--gpu", "v100", "--", *memfit.script("import torch; torch.ones(1).cuda()"))
     assert result.stdout.startswith("The job's torch has no code for this card.")
-    assert "capability 7.0" in result.stdout
+    assert "capability 7.0" in result.stdout and result.returncode == 1
 
 
 LAUNCHES = (

@@ -110,6 +110,27 @@ def test_fragmentation_names_the_line_that_pins_the_segments(memfit):
     assert finding["bytes"] == (98 + 100 + 102) * MIB and "expandable_segments:True" in finding["fix"]
 
 
+def test_the_fix_of_fragmentation_keeps_the_jobs_other_settings(memfit):
+    settings = {"allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": "pinned_num_register_threads:8,$(x)"}}
+    (finding,) = memfit.json("explain", save(memfit, pinned_snapshot() | settings))["findings"]
+    assert "PYTORCH_CUDA_ALLOC_CONF=pinned_num_register_threads:8,expandable_segments:True." in finding["fix"]
+
+    job = memfit.script("""
+        import torch
+        def block(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+        pins = []
+        for mib in range(100, 110, 2):
+            block(mib)
+            pins.append([block(mib - 2), block(2)][1])
+        [pin.sum() for pin in pins]
+    """)
+    answer = memfit.json(
+        "explain", "--gpu", "t4", "--", *job, env={"PYTORCH_ALLOC_CONF": "pinned_num_register_threads:8"}
+    )
+    (fix,) = [it["fix"] for it in answer["findings"] if it["kind"] == "fragmentation"]
+    assert " PYTORCH_ALLOC_CONF=pinned_num_register_threads:8,expandable_segments:True." in fix
+
+
 @pytest.mark.quick
 def test_every_container_gives_the_same_answer(memfit):
     snapshot = pinned_snapshot()

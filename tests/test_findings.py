@@ -129,8 +129,8 @@ def test_whether_deleting_a_checkpoint_allows_a_larger_batch(memfit):
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="the script needs loader workers to be forked")
 @pytest.mark.slow
-def test_the_reference_classifier(memfit, shared):
-    job = shared / "jobs" / "classifier.py"
+def test_the_reference_classifier(memfit):
+    job = JOBS / "reference_classifier.py"
     whole = ("--gpu", "rtx-4090", "--steps", "all")
     healthy = explain(memfit, job, flags=whole)
     assert healthy["findings"] == []

@@ -115,7 +115,8 @@ def test_a_job_that_fits_gets_its_smallest_limit_and_a_count_of_copies(memfit):
     """)
     answer = memfit.json("fit", "--gpu", "t4", "--memory", "4GiB", "--overhead", "100MiB", "--", *job)
     assert answer["peak_reserved_bytes"] == 700 * MIB
-    assert (answer["smallest_limit_bytes"], answer["copies"]) == (500 * MIB, 8)
+    # It runs in 500 MiB, which is nine tenths of its limit.
+    assert (answer["smallest_limit_bytes"], answer["copies"]) == (556 * MIB, 7)
 
 
 def test_a_job_in_the_margin_is_tight(memfit):

@@ -1,5 +1,6 @@
 """The host's RAM: its parts, `--host-memory` and /dev/shm. benchmarks/host.py compares it with real runs."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -51,13 +52,40 @@ def test_workers_share_a_tensor(memfit):
     assert "shared-memory-too-small" not in caveat_codes(answer)
 
 
-def test_a_small_dev_shm_gets_a_warning(memfit):
+def with_small_dev_shm(memfit, *arguments):
     small = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*small, "true"], check=False).returncode:
         pytest.skip("this machine gives no mount namespace")
-    command = [*small, MEMFIT, "fit", *CARD, *loaders("images", "64")]
-    result = subprocess.run(command, cwd=memfit.folder, capture_output=True, text=True, check=False)
-    assert "which has 64.0 MiB on this machine" in " ".join(result.stdout.split()), result.stderr
+    return subprocess.check_output([*small, MEMFIT, *arguments], cwd=memfit.folder, text=True)
+
+
+def test_a_small_dev_shm_gets_a_warning(memfit):
+    output = with_small_dev_shm(memfit, "fit", *CARD, *loaders("images", "64"))
+    assert "which has 64.0 MiB on this machine" in " ".join(output.split())
+
+
+SPAWNING = """
+    import sys, torch
+    if __name__ == "__main__":
+        rows = torch.utils.data.TensorDataset(torch.empty(100, 1 << 18))
+        options = {"num_workers": 1, "pin_memory": True, "multiprocessing_context": sys.argv[1]}
+        model = torch.nn.PReLU().cuda()
+        for (batch,) in torch.utils.data.DataLoader(rows, 5, **options):
+            model(batch.cuda())
+"""
+
+
+@pytest.mark.parametrize(("start", "is_too_small"), [("spawn", True), ("fork", False)])
+def test_a_data_sets_tensors_move_to_dev_shm_for_workers_that_are_not_forked(memfit, start, is_too_small):
+    output = with_small_dev_shm(memfit, "fit", "--json", *CARD, "--", *memfit.script(SPAWNING), start)
+    assert ("shared-memory-too-small" in caveat_codes(json.loads(output))) == is_too_small
+
+
+def test_large_pinned_batches_are_not_rounded_if_the_job_says_so(memfit):
+    job = ["--", *memfit.script(SPAWNING), "fork"]
+    settings = [{}, {"PYTORCH_ALLOC_CONF": "pinned_max_round_threshold_mb:1"}]
+    pinned = [memfit.json("fit", *CARD, *job, env=it)["host"]["pinned_bytes"] for it in settings]
+    assert pinned == [4 * 8 * MIB, 4 * 5 * MIB]
 
 
 def test_a_paged_optimizers_state_is_given_in_bytes(memfit):

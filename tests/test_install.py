@@ -15,7 +15,7 @@ JOB = "import sys, torch; torch.empty(int(sys.argv[1]), 10 << 20, dtype=torch.ui
 
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
@@ -53,3 +53,22 @@ def test_a_separate_installation_runs_fit(tmp_path, monkeypatch, source):
     python = os.environ.get("MEMFIT_CUDA12_PYTHON", sys.executable)
     fit = [home / "bin/memfit", "fit", "--json", *exact_card("1GiB"), "--", python, "-c", JOB, "{batch}"]
     assert json.loads(run(*fit, cwd=tmp_path))["batch_size"] == 102
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_errors_cross_the_native_libraries_of_the_manylinux_wheel(tmp_path):
+    """Another linker builds it, so the tests in which exceptions pass through Rust run on it too."""
+    run(
+        TOOLS / "uv",
+        "pip",
+        "install",
+        "--python",
+        sys.executable,
+        "--target",
+        tmp_path,
+        manylinux_wheel(None, None),
+    )
+    wheel = {"PYTHONPATH": str(tmp_path), "MEMFIT_PROGRAM": str(tmp_path / "memfit/_native/memfit")}
+    tests = [f"tests/test_{name}.py" for name in ("pool", "limit", "api")]
+    run(sys.executable, "-m", "pytest", "-q", "-m", "not slow", *tests, cwd=ROOT, env={**os.environ, **wheel})

@@ -151,3 +151,10 @@ def test_cuda_pool_in_a_run_inside_a_dry_run(memfit, python):
     assert (result.returncode, result.stdout) == (0, "all held\n"), result.stderr
     assert "untested on a real card" in result.stderr
     assert "Tensors on cuda:0" in result.stderr and "peak 980.0 MiB allocated" in result.stderr
+
+
+def test_a_large_card_has_large_pages(memfit):
+    job = memfit.script(
+        "import torch; kept = torch.ones(1).cuda(); print(torch.cuda.memory_reserved() >> 20)"
+    )
+    assert memfit("dry-run", "--allocator", "memfit", "--gpu", "h100", "--", *job).stdout == "8\n"

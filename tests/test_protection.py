@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import itertools
+import json
 import os
 import pty
 import select
@@ -220,10 +221,71 @@ def test_without_kernel_protection_a_run_needs_consent(system):
     assert (refused.returncode, refused.stdout) == (125, "")
     assert "--unprotected" in refused.stderr
 
-    allowed = system.run(system.dry_run(*job, flags=["--unprotected"]))
+    still_open = system.run(system.dry_run(*job, flags=["--unprotected"]))
+    assert (still_open.returncode, still_open.stdout) == (125, "")
+    assert "--allow-network" in still_open.stderr
+
+    allowed = system.run(system.dry_run(*job, flags=["--unprotected", "--allow-network"]))
     assert (allowed.returncode, allowed.stdout) == (0, "junk\n"), allowed.stderr
     assert "real files" in allowed.stderr
     assert (system.base / "file").exists()
+
+
+@on_systems("network-namespaces ptrace")
+def test_where_the_network_cannot_be_closed_a_run_needs_consent(system):
+    job = ["sh", "-c", "echo junk > file; cat file"]
+    refused = system.run(system.dry_run(*job))
+    if "--unprotected" in refused.stderr:
+        pytest.skip("this machine allows no overlay")
+    assert (refused.returncode, refused.stdout) == (125, "") and "--allow-network" in refused.stderr
+    assert system.run(system.dry_run(*job, flags=["--allow-network"])).stdout == "junk\n"
+    assert not (system.base / "file").exists()
+
+
+@on_systems("", "namespaces", *TRACED)
+def test_abstract_sockets_reach_only_the_job_itself(system):
+    script = """if True:
+        import socket, sys
+        own = socket.socket(socket.AF_UNIX)
+        own.bind("")
+        own.listen()
+        for name in (own.getsockname(), "\\0" + sys.argv[1]):
+            print(socket.socket(socket.AF_UNIX).connect_ex(name) == 0)
+    """
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("\0" + system.base.name)
+        server.listen()
+        result = system.run(system.dry_run(system.python, "-c", script, system.base.name))
+    assert result.stdout.split() == ["True", "False"], result.stderr
+
+
+@on_systems("unprivileged", USERS_OVERLAY, *TRACED)
+def test_a_value_is_set_in_another_users_file(system):
+    if not system.drops_root:
+        pytest.skip("only root can make a file for another user")
+    (system.base / "theirs").mkdir()
+    (system.base / "theirs/a.yaml").write_text("size: 1\n")
+    result = system.run(system.dry_run("cat", "theirs/a.yaml", flags=["--set", "theirs/a.yaml:size=2"]))
+    skip_if_refused(system, result)
+    assert (result.stdout, (system.base / "theirs/a.yaml").read_text()) == ("size: 2\n", "size: 1\n"), (
+        result.stderr
+    )
+
+
+@on_systems("", "ptrace", "landlock")
+@pytest.mark.parametrize("before", ["", "cat /dev/zero > /tmp/filler;"], ids=["fills", "full"])
+def test_a_full_disk_is_named_and_the_job_is_not_blamed(system, before):
+    # Every temporary folder is the same small disk, in a namespace of the test's own.
+    unshare = ["/usr/bin/unshare", "--mount", *["--map-root-user"] * (not IS_ROOT)]
+    if system.run(system.command(*unshare, "true")).returncode != 0:
+        pytest.skip("this machine allows no mount namespace")
+    script = f"""
+        mount -t tmpfs -o size=4m none /tmp; mount --bind /tmp /var/tmp; mount --bind /tmp /dev/shm
+        cd /; {before} TMPDIR=/tmp "$0" fit --json --gpu t4 -- sh -c 'cat /dev/zero > /tmp/log 2> /dev/null'
+    """
+    result = system.run(system.command(*unshare, "sh", "-c", script, system.memfit))
+    assert (result.returncode, json.loads(result.stdout)["error"]["code"]) == (4, "disk-full"), result.stderr
+    assert "TMPDIR" in result.stderr and "--unprotected" not in result.stderr
 
 
 def eventually(condition):

@@ -53,6 +53,31 @@ def test_only_new_finished_files_reach_the_torch_cache(hub, tmp_path):
     assert kept == {"new.pth": "genuine", "replaced.pth": "real", "deleted.pth": "real"}
 
 
+@pytest.mark.parametrize("ending", ["time.sleep(60)", "raise TimeoutError"])
+def test_a_download_that_was_cut_off_stays_out_of_the_torch_cache(hub, tmp_path, ending):
+    script = f"""
+        import os, time, urllib.request
+        os.makedirs(folder := os.environ["TORCH_HOME"] + "/hub/checkpoints")
+        address = os.environ["HF_ENDPOINT"] + "/org/model/resolve/main/config.json"
+        urllib.request.urlretrieve(address, folder + "/whole.pth")
+        with open(folder + "/cut.pth", "wb", buffering=0) as file:
+            file.write(urllib.request.urlopen(address).read(3))
+            {ending}
+    """
+    assert hub.run(script, "--allow-network", "--timeout", 5).returncode != 0
+    assert [path.name for path in (tmp_path / "torch").rglob("*.pth")] == ["whole.pth"]
+
+
+def test_what_torch_hub_has_fetched_is_kept_though_the_job_fails(hub, tmp_path):
+    script = """
+        import os, torch
+        address = os.environ["HF_ENDPOINT"] + "/org/model/resolve/main/config.json"
+        torch.hub.load_state_dict_from_url(address, file_name="weights.pth")
+    """
+    assert hub.run(script, "--allow-network").returncode == 1
+    assert (tmp_path / "torch/hub/checkpoints/weights.pth").read_text() == "genuine"
+
+
 def test_uploads_stay_blocked_and_loggers_off_with_the_network_open(hub):
     script = """
         import os, subprocess

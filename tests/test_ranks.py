@@ -37,14 +37,59 @@ def test_the_answer_fits_the_first_and_the_last_rank(memfit):
 def test_nccl_has_an_allowance_and_another_ranks_card_is_noticed(memfit):
     job = ["--", TORCHRUN, "--nproc-per-node", "2", RANKS, "--mistake", "first-card"]
     answer = memfit.json("fit", "--gpu", "t4", *job)
-    assert answer["overhead_bytes"] == 200 * MIB + GIB
-    assert {"wrong-device", "one-rank"} <= caveat_codes(answer)
+    assert answer["overhead_bytes"] == 200 * MIB + 2 * GIB and not answer["provisional"]
+    assert {"wrong-device", "one-rank", "nccl-buffers"} <= caveat_codes(answer)
 
     (finding,) = [
         f for f in memfit.json("explain", "--gpu", "t4", *job)["findings"] if f["kind"] == "wrong-device"
     ]
     assert (finding["device"], finding["bytes"]) == (0, 64 * MIB)
     assert "cuda:0" in RANKS.read_text().splitlines()[finding["line"] - 1]
+
+
+def test_what_the_other_ranks_put_on_the_first_card_must_fit_there(memfit):
+    job = [TORCHRUN, "--nproc-per-node", "8", RANKS, "--mistake", "first-card", "--batch-size"]
+    refused = memfit.json("fit", *exact_card("1GiB"), "--", *job, 60, code=1)
+    assert (refused["verdict"], refused["overhead_bytes"]) == ("cannot-run", 7 * 64 * MIB)
+
+
+@pytest.mark.slow
+def test_a_search_leaves_room_on_the_first_card_and_explain_agrees(memfit):
+    job = [TORCHRUN, "--nproc-per-node", "8", RANKS, "--mistake", "first-card", "--batch-size"]
+    assert 48 <= memfit.json("fit", *exact_card("1GiB"), "--", *job, "{batch}")["batch_size"] <= 51
+    card = ["--gpu", "t4", "--memory", "1GiB", "--overhead", "0"]
+    assert memfit.json("explain", *card, "--", *job, 60)["verdict"] == "cannot-run"
+
+
+def test_nccls_allowance_follows_the_communicators(memfit):
+    job = memfit.script("""
+        import torch, torch.distributed as dist
+        values, free = torch.ones(8, device="cuda"), [torch.cuda.mem_get_info()[0]]
+        dist.init_process_group("nccl")
+        for work in (
+            lambda: dist.all_reduce(values),
+            lambda: dist.all_reduce(values),
+            lambda: dist.all_reduce(values, group=dist.new_subgroups(2)[0]),
+            lambda: dist.all_to_all_single(torch.empty_like(values), values),
+        ):
+            work()
+            free.append(torch.cuda.mem_get_info()[0])
+        print([(before - after) >> 20 for before, after in zip(free, free[1:])])
+    """)
+    command = [TORCHRUN, "--nproc-per-node", "8", job[1]]
+    assert dry_run(memfit, "--", *command) == [1024, 0, 1024, 7 * 480]
+    refused = memfit.json("fit", "--gpu", "t4", "--memory", "4GiB", "--rank", 0, "--", *command, code=1)
+    assert refused["overhead_bytes"] == (200 + 2048 + 7 * 480) * MIB
+
+
+def test_a_pipelines_answer_is_provisional(memfit):
+    job = memfit.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        dist.send(torch.ones(8, device="cuda"), dist.get_rank() ^ 1)
+    """)
+    answer = memfit.json("fit", "--gpu", "t4", "--rank", 0, "--", TORCHRUN, "--nproc-per-node", "4", job[1])
+    assert answer["provisional"] and "ranks-differ" in caveat_codes(answer)
 
 
 def test_a_rank_of_a_job_that_has_none_gets_a_caveat(memfit):

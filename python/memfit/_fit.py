@@ -131,6 +131,7 @@ class FitResult(Outcome):
             f"Largest {searched}" if searched else "Result",
             "Peak allocated",
             "Budget",
+            "",
         ]
         cells = [
             [
@@ -139,12 +140,13 @@ class FitResult(Outcome):
                 _result(row),
                 _size(row.peak_allocated_bytes),
                 _size(row.budget_bytes),
+                "provisional" * row.provisional,
             ]
             for row in rows
         ]
         if self.plan is not None:
             label = "with " + " + ".join(change.title for change in self.plan.changes)
-            cells.append([label, _result(self.plan), _size(self.plan.peak_allocated_bytes), ""])
+            cells.append([label, _result(self.plan), _size(self.plan.peak_allocated_bytes), "", ""])
         return [heading, *cells]
 
     def _first_line(self) -> list[str]:
@@ -199,8 +201,7 @@ def _result(outcome: Outcome) -> str:
     if outcome.verdict == "cannot-run":
         return "cannot run"
     size = "fits" if outcome.batch_size is None else str(outcome.batch_size)
-    result = size if outcome.fits else f"{_size(outcome.shortfall_bytes)} short"
-    return f"{result} (provisional)" if outcome.provisional else result
+    return size if outcome.fits else f"{_size(outcome.shortfall_bytes)} short"
 
 
 def _flags(name: str, value: Any) -> list[str]:
@@ -244,6 +245,8 @@ def fit(
         raise FitError(f"memfit gave no answer: {ended.stderr.decode(errors='replace').strip()}") from None
     if "error" in answer:
         error = answer["error"]
-        raise FitError(error["message"], error["code"], error.get("output"), _typed(Caveat, answer["caveats"]))
+        raise FitError(
+            error["message"], error["code"], error.get("output"), _typed(Caveat, answer["caveats"])
+        )
     result: FitResult = _typed(FitResult, answer)
     return result

@@ -57,7 +57,8 @@ impl HostMemory {
     pub fn bytes(self) -> u64 {
         match self {
             Self::Given(bytes) | Self::Local(bytes) => bytes,
-            Self::Of(instance) => instance.host_bytes(),
+            // The kernel, the system and the CUDA driver have some of what a cloud lists.
+            Self::Of(instance) => instance.host_bytes() / 10 * 9,
         }
     }
 }

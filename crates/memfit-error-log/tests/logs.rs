@@ -30,20 +30,11 @@ fn own_samples() -> Vec<Sample> {
     samples.collect()
 }
 
-/// The project's messages, and the collected ones where `MEMFIT_SHARED` gives them.
-fn samples() -> Vec<Sample> {
-    let mut samples = own_samples();
-    if let Ok(shared) = std::env::var("MEMFIT_SHARED") {
-        for line in std::fs::read_to_string(format!("{shared}/data/oom-messages.jsonl")).unwrap().lines() {
-            let row: Value = serde_json::from_str(line).unwrap();
-            let text = |value: &Value| value.as_str().unwrap().to_owned();
-            let expect = &row["expect"];
-            let (requested, total) = (expect["requested_bytes"].as_u64(), expect["total_bytes"].as_u64());
-            let expected = (text(&row["framework"]), requested, total, text(&expect["cause"]));
-            samples.push(Sample { text: text(&row["text"]), expected });
-        }
-    }
-    samples
+/// Other people's logs, which are not in the repository.
+fn collected(file: &str) -> Vec<Value> {
+    let shared = std::env::var("MEMFIT_SHARED").expect("MEMFIT_SHARED names their folder");
+    let lines = std::fs::read_to_string(format!("{shared}/data/{file}")).unwrap();
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 #[track_caller]
@@ -99,35 +90,41 @@ fn encodings(text: &str) -> Vec<Vec<u8>> {
     all
 }
 
+fn in_every_encoding(sample: &Sample) {
+    check(sample, &sample.text);
+    for log in encodings(&format!("Époque 3 ━━━━\r\n{}", sample.text.replace(' ', "\u{a0}"))) {
+        check(sample, log);
+    }
+    let quoted = Value::from(format!("\x1b[31m{}\x1b[0m", sample.text)).to_string();
+    check(sample, format!("{{\"error\": {quoted}}}"));
+    check(sample, Value::from(quoted).to_string());
+}
+
 #[test]
 fn every_message_gives_its_figures_in_every_encoding() {
-    for sample in samples() {
-        check(&sample, &sample.text);
-        for log in encodings(&format!("Époque 3 ━━━━\r\n{}", sample.text.replace(' ', "\u{a0}"))) {
-            check(&sample, log);
-        }
-        let quoted = Value::from(format!("\x1b[31m{}\x1b[0m", sample.text)).to_string();
-        check(&sample, format!("{{\"error\": {quoted}}}"));
-        check(&sample, Value::from(quoted).to_string());
+    own_samples().iter().for_each(in_every_encoding);
+}
+
+fn at_any_width(sample: &Sample) {
+    for width in 1..=130 {
+        check(sample, wrapped(&sample.text, width).join("\n"));
     }
 }
 
 #[test]
 fn wrapping_at_any_width_changes_nothing() {
-    for sample in samples() {
-        for width in 1..=130 {
-            check(&sample, wrapped(&sample.text, width).join("\n"));
-        }
+    own_samples().iter().for_each(at_any_width);
+}
+
+fn in_every_frame(sample: &Sample) {
+    for (frame, width) in FRAMES.into_iter().flat_map(|frame| [(frame, 37), (frame, 1000)]) {
+        check(sample, framed(&wrapped(&sample.text, width), frame));
     }
 }
 
 #[test]
 fn prefixes_and_borders_change_nothing() {
-    for sample in samples() {
-        for (frame, width) in FRAMES.into_iter().flat_map(|frame| [(frame, 37), (frame, 1000)]) {
-            check(&sample, framed(&wrapped(&sample.text, width), frame));
-        }
-    }
+    own_samples().iter().for_each(in_every_frame);
 }
 
 #[test]
@@ -186,13 +183,15 @@ fn statistics_far_below_their_report_still_count() {
     );
 }
 
-#[test]
-fn what_surrounds_a_message_does_not_change_it() {
+fn among_other_lines(sample: &Sample) {
     let above =
         "  File \"/env/site-packages/torch/nn/module.py\", line 9, in forward\n    return paddle(x)\n";
-    for sample in samples() {
-        check(&sample, format!("{above}{}\nupload: 2.00 GiB allowed\n", sample.text));
-    }
+    check(sample, format!("{above}{}\nupload: 2.00 GiB allowed\n", sample.text));
+}
+
+#[test]
+fn what_surrounds_a_message_does_not_change_it() {
+    own_samples().iter().for_each(among_other_lines);
     let sample = &own_samples()[0];
     check(sample, format!("{}\nFAILED test_step - {}...", sample.text, &sample.text[..80]));
 }
@@ -206,15 +205,28 @@ fn host_ram_is_told_from_the_card() {
 }
 
 #[test]
-fn the_collected_logs_of_other_programs_give_their_causes() {
-    let Ok(shared) = std::env::var("MEMFIT_SHARED") else { return };
-    for line in std::fs::read_to_string(format!("{shared}/data/more-oom-messages.jsonl")).unwrap().lines() {
-        let row: Value = serde_json::from_str(line).unwrap();
+#[ignore = "needs MEMFIT_SHARED"]
+fn collected_messages_give_their_figures_however_they_are_saved() {
+    for row in collected("oom-messages.jsonl") {
+        let (text, expect) = (|value: &Value| value.as_str().unwrap().to_owned(), &row["expect"]);
+        let (requested, total) = (expect["requested_bytes"].as_u64(), expect["total_bytes"].as_u64());
+        let expected = (text(&row["framework"]), requested, total, text(&expect["cause"]));
+        let sample = Sample { text: text(&row["text"]), expected };
+        [in_every_encoding, at_any_width, in_every_frame, among_other_lines]
+            .iter()
+            .for_each(|check| check(&sample));
+    }
+}
+
+#[test]
+#[ignore = "needs MEMFIT_SHARED"]
+fn collected_logs_of_other_programs_give_their_causes() {
+    for row in collected("more-oom-messages.jsonl") {
         let found = diagnose(row["text"].as_str().unwrap().as_bytes()).ok();
         let found = serde_json::to_value(found).unwrap();
-        assert_eq!(found["framework"], row["framework"], "{line}");
+        assert_eq!(found["framework"], row["framework"], "{row}");
         for key in ["cause", "requested_bytes"] {
-            assert_eq!(found[key], row["expect"][key], "{line}");
+            assert_eq!(found[key], row["expect"][key], "{row}");
         }
     }
 }

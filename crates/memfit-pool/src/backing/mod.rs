@@ -9,8 +9,8 @@ use crate::{Error, Stream};
 
 /// A huge page on x86-64, and the granule of every CUDA card so far.
 pub const PAGE_BYTES: usize = 2 << 20;
-/// PyTorch's expandable segments have pages of 20 MiB.
-const LARGEST_CARD_PAGE_BYTES: usize = 16 << 20;
+/// With larger ones, the pool would waste more than PyTorch's expandable segments on some real traces.
+const LARGEST_CARD_PAGE_BYTES: usize = 8 << 20;
 /// What PyTorch's CUDA allocator gives, and so what kernels may count on.
 pub const DEVICE_ALIGNMENT: usize = 512;
 

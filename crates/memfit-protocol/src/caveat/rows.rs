@@ -103,6 +103,10 @@ caveats! {
              {place}). memfit estimated such sizes, and took a threshold on predictions to keep everything, so a \
              real run may need less or more memory."
             => "a size depends on computed values"
+        Unseen "ranks-differ" ranks_differ(count)
+            "The job's {count} ranks send to each other one by one, as a pipeline's stages do, so a rank that was not \
+             run may need more. --rank N runs another."
+            => "a rank that was not run may need more"
         Note "no-weights" no_weights()
             "Weights were not downloaded, and are zeros but for small tensors. A model that computes on the CPU \
              may therefore take another path."

@@ -130,7 +130,7 @@ pub fn headline(explanation: &Explanation) -> String {
         } else {
             format!("Does not fit on {card}")
         };
-        return format!("{verdict}{doubts}: {holder} grows, and fills it at step {}.", text::thousands(step));
+        return format!("{verdict}: {holder} grows, and fills it at step {}{doubts}.", text::thousands(step));
     }
     peak(explanation, judgement.fits, &doubts) + &at.unwrap_or_default()
 }

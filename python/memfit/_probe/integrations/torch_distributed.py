@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 from ..core import channel, ending, ranks
+from ..core.patches import wrap
 from . import torch_broadcasts
 
 _NCCL_ID_BYTES = 128
@@ -39,6 +40,7 @@ def stand_in_for_peers(c10d: ModuleType) -> None:
             _step_aside()
         os.environ.update(dict.fromkeys(_MONITORS, "0"))
         _replace_gloo(c10d)
+        _notice_stages(c10d, world_size)
         # A communicator split from another learns its size from its peers.
         vars(c10d)["_get_split_source"] = lambda *_: None
         _stores.append(_lone_store(c10d, world_size))
@@ -128,6 +130,17 @@ def _replace_gloo(c10d: ModuleType) -> None:
         # Older versions number a Gloo group's collectives through the store.
         FakeProcessGroup._set_sequence_number_for_group = lambda _: None
     c10d.ProcessGroup.monitored_barrier = lambda *_, **__: None
+
+
+def _notice_stages(c10d: ModuleType, world_size: int) -> None:
+    """Only the first and the last rank are run, which covers ranks that all do the same."""
+
+    def exchange(original: Any, *args: Any, **kwargs: Any) -> Any:
+        channel.caveat("ranks-differ", count=world_size)
+        return original(*args, **kwargs)
+
+    for name in ("send", "recv") if world_size > 2 else ():
+        wrap(c10d.ProcessGroup, name, exchange)
 
 
 def _split_by_new_group(c10d: ModuleType) -> None:
