@@ -2,9 +2,13 @@
 
 import argparse
 import re
+import sys
 
 import torch
-import transformers as hf
+
+# Transformers would import the tests' own, which is too new for it. The measured runs had none.
+sys.modules["kernels"] = None
+import transformers as hf  # noqa: E402
 
 SHAPES = {"gpt2": (12, 768, 12), "gpt2-medium": (24, 1024, 16), "gpt2-xl": (48, 1600, 25)}
 
@@ -27,6 +31,8 @@ model.tie_weights()
 prompts = torch.randint(50000, (args.batch_size, args.prompt_tokens))
 lengths = {"min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens, "pad_token_id": 50256}
 for call in (1, 2):
+    # The published peaks leave out the warm-up.
+    torch.cuda.reset_peak_memory_stats()
     try:
         with torch.inference_mode():
             model.generate(

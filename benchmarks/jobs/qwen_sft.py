@@ -1,11 +1,15 @@
 """One AdamW step of Qwen3.5-0.8B with random weights: the work behind FakeGPU's Blackwell tables."""
 
 import argparse
+import sys
 
-import peft
 import torch
-import transformers as hf
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard, wrap
+
+# Transformers would import the tests' own, which is too new for it. The measured runs had none.
+sys.modules["kernels"] = None
+import peft  # noqa: E402
+import transformers as hf  # noqa: E402
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("length", type=int)

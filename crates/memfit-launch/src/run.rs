@@ -26,6 +26,8 @@ const OUT_OF_MEMORY_WORDS: &[&str] = &[
     "alloc_failed",
     // No plan of cuDNN had room for its workspace.
     "unable to find an engine",
+    // NCCL had no room for its buffers.
+    "unhandled cuda error",
 ];
 
 /// The job failed for a reason other than memory.

@@ -1,7 +1,6 @@
 //! What NCCL keeps on a card, outside the framework's allocator. These are estimates from public reports.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
 
 use crate::abi::Handle;
 use crate::driver::memory::{charge, refund};
@@ -57,11 +56,7 @@ impl Buffers {
         let device = self.0.get(&communicator).ok_or(INVALID_VALUE)?.device;
         let before: usize = self.0.values().filter(|held| held.device == device).map(|held| held.bytes).sum();
         card.note_nccl((before + bytes) as u64);
-        if charge(device, bytes).is_err() {
-            // NCCL's error code does not say what failed, and its log does.
-            let _ = std::io::stderr().write_all(b"NCCL WARN Cuda failure 2 'out of memory'\n");
-            return Err(UNHANDLED_CUDA_ERROR);
-        }
+        charge(device, bytes).map_err(|_| UNHANDLED_CUDA_ERROR)?;
         self.0.entry(communicator).or_default().bytes += bytes;
         Ok(())
     }
