@@ -18,7 +18,9 @@ JOBS = {
 
 
 def card_of(name):
-    return ["--gpu", JOBS[name][0], "--memory", JOBS[name][1], "--fraction", "1", "--overhead", "0"]
+    card = ["--gpu", JOBS[name][0], "--memory", JOBS[name][1], "--fraction", "1", "--overhead", "0"]
+    # A plan offloads only where the RAM is known.
+    return [*card, "--host-memory", "1TiB"]
 
 
 def edited(source, changes):

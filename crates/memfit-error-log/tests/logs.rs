@@ -212,9 +212,9 @@ fn collected_messages_give_their_figures_however_they_are_saved() {
         let (requested, total) = (expect["requested_bytes"].as_u64(), expect["total_bytes"].as_u64());
         let expected = (text(&row["framework"]), requested, total, text(&expect["cause"]));
         let sample = Sample { text: text(&row["text"]), expected };
-        [in_every_encoding, at_any_width, in_every_frame, among_other_lines]
-            .iter()
-            .for_each(|check| check(&sample));
+        for check in [in_every_encoding, at_any_width, in_every_frame, among_other_lines] {
+            check(&sample);
+        }
     }
 }
 
