@@ -175,10 +175,9 @@ def test_real_models_give_the_same_peaks_for_a_sliver_of_the_download(memfit, tm
     assert hollow == peaks_of(memfit, python_of("finetuning"), [name], "--allow-network")
 
     real = sum(path.stat().st_size for path in (tmp_path / "hf").rglob("*.safetensors"))
-    labels = [
-        json.loads(path.read_bytes().partition(b"\n")[0]) for path in files(tmp_path / "caches/memfit/hub")
-    ]
-    fetched = sum(size for label, size in labels if label.get("form") == "Hollow")
+    # An entry is a digest of 32 bytes, a line of JSON, and what was fetched.
+    entries = [path.read_bytes()[32:].partition(b"\n") for path in files(tmp_path / "caches/memfit/hub")]
+    fetched = sum(len(body) for label, _, body in entries if json.loads(label).get("form") == "Hollow")
     print(f"{name}: {fetched:,} of {real:,} bytes, {fetched / real:.2%}")
     assert 0 < fetched < 0.05 * real
 

@@ -114,7 +114,7 @@ def test_the_number_of_ranks_can_vary(memfit):
         import sys, torch
         torch.distributed.init_process_group("nccl")
         size = int(sys.argv[1]) << 28 >> torch.distributed.get_world_size()
-        kept = torch.empty(size, dtype=torch.uint8, device="cuda")
+        kept = torch.empty(size, dtype=torch.uint8, device=torch.distributed.get_rank())
     """)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "{ranks}"]
     answer = memfit.json("fit", *CARD, "--vary", "ranks=1,2,4", "--", *launcher, script, "{batch}")

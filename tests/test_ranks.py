@@ -61,6 +61,18 @@ def test_a_search_leaves_room_on_the_first_card_and_explain_agrees(memfit):
     assert memfit.json("explain", *card, "--", *job, 60)["verdict"] == "cannot-run"
 
 
+@pytest.mark.slow
+def test_ranks_that_all_use_the_first_card_share_it(memfit):
+    _, script = memfit.script("""
+        import sys, torch
+        torch.distributed.init_process_group("nccl")
+        kept = torch.empty(int(sys.argv[1]) << 24, dtype=torch.uint8, device="cuda")
+    """)
+    job = [TORCHRUN, "--nproc-per-node", "4", script, "{batch}"]
+    answer = memfit.json("fit", *exact_card("1GiB"), "--", *job)
+    assert (answer["batch_size"], answer["overhead_bytes"]) == (16, 768 * MIB)
+
+
 def test_nccls_allowance_follows_the_communicators(memfit):
     job = memfit.script("""
         import torch, torch.distributed as dist

@@ -47,7 +47,8 @@ def test_fit_cuts_keras_short_and_tells_tensors_from_the_pool(memfit):
     # The largest tensor came before the job reset its statistics.
     assert 256 * MIB <= answer["peak_allocated_bytes"] < 257 * MIB
     assert answer["peak_reserved_bytes"] > 10 * GIB
-    assert answer["coverage"] == {"optimizer_steps": 10, "saw_evaluation": True, "completed": False}
+    seen = {"optimizer_steps": 10, "saw_evaluation": True, "completed": False, "whole_run": False}
+    assert seen.items() <= answer["coverage"].items()
     assert {"preallocated", "no-values", "cudnn-workspace", "cudnn-rnn"} <= caveat_codes(answer)
     assert "no-probe" not in caveat_codes(answer)
 

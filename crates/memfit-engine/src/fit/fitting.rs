@@ -8,6 +8,7 @@ use memfit_protocol::{Caveat, caveat};
 use super::question::Question;
 use super::report::{Confirmation, FitReport, Judged, Limit, Verdict};
 use super::searching::Searching;
+use super::strays::Strays;
 use super::trying::{Trying, is_over_host_memory};
 use crate::card::{ChosenCard, stray_caveat};
 use crate::failure::{Failure, Fault};
@@ -126,9 +127,10 @@ impl<'a> Fitting<'a> {
         if answer.report.has_room()
             && answer.report.peaks.peak_reserved_bytes + total > answer.report.budget_bytes
         {
-            self.0.budget = self.0.budget.with_more_overhead(total);
+            self.0.strays = Some(Strays::new(self.0.budget, answer.report.size, (stray, total)));
             answer = self.lower_for_rank(rank, &mut answer)?.unwrap_or(answer);
         }
+        let (stray, total) = self.0.strays.as_ref().map_or((stray, total), |strays| strays.latest);
         answer.report.caveats.push(stray_caveat(stray, total, answer.report.outcome != Verdict::TooLarge));
         Ok(answer)
     }
@@ -199,6 +201,7 @@ impl<'a> Fitting<'a> {
             (Outcome::NothingFits, _, Some((batch, run))) => return self.measure_shortfall(Some(batch), run),
             (_, best, _) => return Err(self.batch_is_ignored(best.as_ref())),
         };
+        self.0.set_budget_for(Some(batch))?;
         let mut answer = self.answer(Verdict::Fits, Some(batch), run);
         (answer.report.limited_by, answer.report.launch_limit) = (Some(limit), launch_limit);
         answer.report.refused = refusal.unwrap_or_default();
@@ -226,6 +229,7 @@ impl<'a> Fitting<'a> {
 
     /// Runs a size that did not fit again with no limit, to see how much it needs.
     fn measure_shortfall(&mut self, batch: Option<u64>, refused: Run) -> Result<Answer, Failure> {
+        self.0.set_budget_for(batch)?;
         if is_over_host_memory(&refused) {
             let refusal = (batch, failed_in(&refused));
             let mut answer = self.answer(Verdict::TooLarge, None, refused);

@@ -8,6 +8,7 @@ mod question;
 mod report;
 mod searching;
 mod serving;
+mod strays;
 mod trying;
 mod variants;
 

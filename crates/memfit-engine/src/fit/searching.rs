@@ -33,6 +33,7 @@ pub struct Searching {
 impl Searching {
     pub fn new(trying: &Trying, candidates: Candidates, refused: Option<(u64, Run)>) -> Self {
         let mut search = Search::new(candidates, trying.budget.bytes()).under(trying.question.allocator);
+        search.bisects = trying.strays.is_some();
         if let Some((batch, _)) = refused {
             search.record_failure(batch);
         }

@@ -8,6 +8,7 @@ use memfit_launch::{Ending, Reach, Run, Trials};
 use memfit_protocol::OutOfMemory;
 
 use super::question::Question;
+use super::strays::Strays;
 use crate::card::ChosenCard;
 use crate::failure::Failure;
 use crate::off_card::{HOST_RAM, OffCardUse};
@@ -22,6 +23,8 @@ pub struct Trying<'a> {
     pub card: &'a ChosenCard,
     pub question: &'a Question<'a>,
     pub budget: Budget,
+    /// If other ranks use this card too. They move the budget.
+    pub strays: Option<Strays>,
     pub rows: Vec<TrialRow>,
     latest_batch: Option<u64>,
     /// Some size has run with no launch refused.
@@ -47,6 +50,7 @@ impl<'a> Trying<'a> {
             card,
             question,
             budget,
+            strays: None,
             rows: Vec::new(),
             latest_batch: None,
             has_launched_all: false,
@@ -59,6 +63,13 @@ impl<'a> Trying<'a> {
     /// What the run's allocator had, beside NCCL.
     pub fn budget_of(&self, run: &Run) -> Budget {
         self.budget.with_more_overhead(run.nccl_bytes)
+    }
+
+    pub fn set_budget_for(&mut self, batch: Option<u64>) -> Result<(), Failure> {
+        if let Some(strays) = &mut self.strays {
+            self.budget = strays.budget_at(batch, self.trials, self.card)?;
+        }
+        Ok(())
     }
 
     pub fn say(&self, what: &str) {
@@ -76,6 +87,7 @@ impl<'a> Trying<'a> {
         });
         self.latest_batch = batch;
         let started = Instant::now();
+        self.set_budget_for(batch)?;
         self.trials.set_reach(reach);
         let mut run = self.trials.run(batch, &self.card.null_card(self.budget))?;
         if run.fitted() && OffCardUse::of(&run, self.card, self.budget).host_excess().is_some() {
