@@ -89,6 +89,24 @@ def test_samples_of_one_size_leave_the_answer_final(memfit):
     assert shortened["provisional"] and shortened["reasons"][0].startswith("memfit saw only")
 
 
+def test_unread_samples_of_one_size_matter_if_the_model_trims_them(memfit):
+    job = memfit.script("""
+        import torch
+        class Padded(torch.utils.data.Dataset):
+            def __len__(self): return 10**6
+            def __getitem__(self, index): return torch.zeros(512, 8), torch.tensor(index // 256 % 100 + 1)
+        class Trimming(torch.nn.Linear):
+            def forward(self, rows, lengths): return super().forward(rows[:, : int(lengths.max())]).sum()
+        model = Trimming(8, 64).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for rows, lengths in torch.utils.data.DataLoader(Padded(), 256):
+            model(rows.cuda(), lengths).backward()
+            optimizer.step()
+    """)
+    answer = memfit.json("fit", "--gpu", "t4", "--", *job)
+    assert answer["provisional"] and "data-unseen" in caveat_codes(answer)
+
+
 def test_an_instances_ram_limits_the_batch_and_too_little_cannot_run(memfit):
     job = memfit.script("""
         import sys, torch

@@ -92,10 +92,10 @@ caveats! {
         Estimate "growth-carried" growth_carried(rate)
             "Memory grew by {rate} with each call of the model, and was taken to go on so to the end."
         Unseen DATA_UNSEEN data_unseen(seen, total)
-            "{seen} of {total} samples were measured, and one of the others may be larger. --effort raises the bound."
+            "{seen} of {total} samples were measured, and one of the others may need more. --effort raises the bound."
             => "a larger sample may have been missed"
         Note "data-sampled" data_sampled(seen, total)
-            "{seen} of {total} samples were read. The loader stacks them, so all have the same size."
+            "{seen} of {total} samples were read. All have the same size, and calls of the model took the same for each batch."
         Estimate "random-sizes" random_sizes(draws)
             "The sizes of samples change at random, and the worst batch was made from {draws} draws."
         Unseen "data-dependent-size" data_dependent_size(operator, place)

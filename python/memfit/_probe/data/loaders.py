@@ -129,7 +129,7 @@ class Loaders(events.Listener):
                 draws,
             )
 
-    def sum_up(self, saw_whole_run: bool) -> tuple[int, int] | None:
+    def sum_up(self, saw_whole_run: bool, values_matter: bool) -> tuple[int, int] | None:
         """The samples that were seen, and all that there are. Says what the others could change."""
         for key in list(self._feeds):
             self._retire(key)
@@ -138,7 +138,7 @@ class Loaders(events.Listener):
             return None
         seen, total = sum(count[0] for count in counts), sum(count[1] for count in counts)
         partial = [count for count in counts if count[2] or (count[0] < count[1] and not saw_whole_run)]
-        if not all(count[3] for count in partial):
+        if any(values_matter or not count[3] for count in partial):
             channel.caveat("data-unseen", seen=f"{seen:,}", total=f"{total:,}")
         elif partial:
             channel.caveat("data-sampled", seen=f"{seen:,}", total=f"{total:,}")

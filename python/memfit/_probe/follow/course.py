@@ -58,6 +58,8 @@ class Course:
         self._scout = None if self._is_whole or self._guide else Scout(self.pace, progress)
         self._pile, self._overhead = Pile(), Overhead()
         self.correction: Callable[[], int] = int
+        # Calls with inputs of the same sizes took different amounts.
+        self.has_uneven_calls = False
         self._may_skip_passes = follow["skips"] and trial["cuts"] == "all"
         # A job that counts on whole passes fails on these as on cut ones.
         self._repeats = Repeats(self._is_whole, lambda: channel.send_once("cut", loader="other"))
@@ -249,7 +251,7 @@ class Course:
         progress, guide = self._progress, self._guide
         ended = not (stopped or progress.was_cut or (guide is not None and guide.has_leapt))
         whole_run = ended and not self._stopped_early()
-        counts = self.loaders.sum_up(whole_run) if self.loaders else None
+        counts = self.loaders.sum_up(whole_run, self.has_uneven_calls) if self.loaders else None
         if self._was_given_up or (self._is_whole and progress.was_cut):
             channel.caveat("run-unseen", effort=f"{self._effort * 10:g}")
         coverage = {

@@ -111,6 +111,7 @@ class Follower(events.Listener):
             kind.templates.are_possible = False
         kind.counters = self._models[root].counters()
         kind.note_work(sizes, after.ever - before.ever)
+        self._course.has_uneven_calls |= kind.is_uneven
         kind.templates.learn(sizes, output, after.live - before.live)
         if torch.is_grad_enabled():
             self._with_graph.add(root)

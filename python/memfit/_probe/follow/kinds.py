@@ -28,11 +28,11 @@ class Kind:
         self.shape_has_grown = False
         self._first_size = 0
         self._work: dict[tuple[int, ...], list[int]] = {}
-        self._is_uneven = False
+        self.is_uneven = False
 
     @property
     def is_fickle(self) -> bool:
-        return self._is_uneven or bool(self.counters)
+        return self.is_uneven or bool(self.counters)
 
     def note_inputs(self, outline: Outline) -> None:
         largest = max(outline.tensors, key=Tensor.numel, default=None)
@@ -45,7 +45,7 @@ class Kind:
         """The first calls also make workspaces and caches. A later one that differs took another path."""
         history = self._work.setdefault(sizes, [])
         history[2:] = [*history[2:][-1:], requested_bytes]
-        self._is_uneven |= len(history) > 3 and history[-1] != history[-2]
+        self.is_uneven |= len(history) > 3 and history[-1] != history[-2]
 
 
 class Kinds:
