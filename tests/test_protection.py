@@ -279,6 +279,8 @@ def test_a_full_disk_is_named_and_the_job_is_not_blamed(system, before):
     unshare = ["/usr/bin/unshare", "--mount", *["--map-root-user"] * (not IS_ROOT)]
     if system.run(system.command(*unshare, "true")).returncode != 0:
         pytest.skip("this machine allows no mount namespace")
+    if str(system.memfit).startswith(("/tmp/", "/var/tmp/", "/dev/shm/")):
+        pytest.skip("memfit is in a temporary folder, which the small disk would hide")
     script = f"""
         mount -t tmpfs -o size=4m none /tmp; mount --bind /tmp /var/tmp; mount --bind /tmp /dev/shm
         cd /; {before} TMPDIR=/tmp "$0" fit --json --gpu t4 -- sh -c 'cat /dev/zero > /tmp/log 2> /dev/null'
