@@ -69,7 +69,8 @@ def test_records_have_the_kinds_and_fields_of_the_crate():
 def test_the_settings_that_are_read_are_those_that_are_sent():
     assert {text(call.args[0]) for call in calls("channel", "setting")} == set(PROTOCOL["settings"])
     keywords = {node.arg for node in NODES if isinstance(node, ast.keyword)}
-    assert set(PROTOCOL["settings"]["trial"]) <= TEXTS and set(PROTOCOL["change"]) <= TEXTS | keywords
+    # A trial's own settings go to the native follower, which has the crate's type for them.
+    assert set(PROTOCOL["change"]) <= TEXTS | keywords
 
 
 def test_the_probe_knows_each_change_and_order():

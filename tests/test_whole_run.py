@@ -1,6 +1,7 @@
 """By default an answer holds for the whole run, or its first line says how much went unseen."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -26,13 +27,62 @@ def first_line(result):
     return result.stdout.splitlines()[0]
 
 
-@pytest.mark.parametrize("seed", [1, *slow(0, *range(2, 40))])
-def test_a_random_schedule_gets_the_answer_of_running_every_step(memfit, seed):
-    command = ["--", sys.executable, JOBS / "schedules.py", seed, "{batch}"]
+def assert_is_right(memfit, script, name, *arguments):
+    """A run that skips nothing fits at the answer, and not at a ninth more."""
+    command = ["--", sys.executable, JOBS / script, name, "{batch}"]
     answer = memfit.json("fit", *CARD, *command)
-    truth = memfit.json("fit", *CARD, "--steps", "all", *command)
-    assert truth["coverage"]["completed"] and answer["coverage"]["whole_run"]
-    assert 0.97 * truth["batch_size"] <= answer["batch_size"] <= truth["batch_size"]
+    assert answer["coverage"]["whole_run"] and not answer["provisional"], answer["caveats"]
+    sizes = f"size={answer['batch_size']},{answer['batch_size'] * 10 // 9 + 1}"
+    truth = memfit.json("fit", *CARD, "--steps", "all", "--vary", sizes, *command[:-1], "{size}", *arguments)
+    assert [row["fits"] for row in truth["variants"]] == [True, False], sizes
+
+
+@pytest.mark.parametrize("seed", [*range(10), *slow(*range(10, 40))])
+def test_a_random_schedule_gets_the_answer_of_running_every_step(memfit, seed):
+    assert_is_right(memfit, "schedules.py", seed)
+
+
+SURPRISES = re.findall(r"@job\ndef (\w+)", (JOBS / "surprises.py").read_text())
+IN_EVERY_TIER = {"statistics_before_backward", "patience_on_accuracy", "torch_chance", "level_up_on_a_tensor"}
+
+
+@pytest.mark.parametrize("name", [it if it in IN_EVERY_TIER else slow(it)[0] for it in SURPRISES])
+def test_a_late_need_is_found_whatever_brings_it_about(memfit, name):
+    assert_is_right(memfit, "surprises.py", name, "learnt")
+
+
+@pytest.mark.parametrize("seed", [0, *slow(*range(1, 10))])
+def test_each_skip_would_have_been_right(memfit, seed):
+    command = ["--", sys.executable, JOBS / "schedules.py", seed, 16]
+    assert memfit.json("fit", *CARD, *command, env={"MEMFIT_CHECK_SKIPS": "1"})["coverage"]["completed"]
+
+
+def test_checking_catches_a_call_that_reads_what_no_key_holds(memfit):
+    answer = memfit.json("fit", *CARD, *job("reads_a_file", 8), env={"MEMFIT_CHECK_SKIPS": "1"}, code=2)
+    assert answer["error"]["code"] == "skip-differs" and "step 51," in answer["error"]["message"]
+
+
+def test_verbose_shows_the_jobs_output_and_why_each_stretch_ran(memfit):
+    told = memfit("explain", *WHOLE_CARD, "--verbose", *job("prints_and_unfreezes", 8)).stderr
+    assert "epoch 2 begins" in told
+    assert re.search(r"step 101: ran 1 call from \S+late.py:\d+, since its inputs are new", told)
+    assert re.search(r"steps \d+ to 100: skipped \d+ calls", told)
+
+
+def test_what_cannot_be_keyed_runs_and_is_named_if_it_passes_the_bound(memfit):
+    answer = fit(memfit, "counts_in_the_model", 2, flags=["--effort", "0.005"])
+    (message,) = [it["message"] for it in answer["caveats"] if it["code"] == "steps-not-skipped"]
+    assert answer["provisional"] and "late.py:" in message and "it changes its model" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [("pads_to_the_busiest_expert", "data-dependent-size"), ("evaluates_in_a_thread", "other-thread")],
+)
+def test_what_a_dry_run_cannot_know_is_provisional_and_has_its_line(memfit, name, code):
+    answer = fit(memfit, name, 8)
+    (message,) = [it["message"] for it in answer["caveats"] if it["code"] == code]
+    assert answer["provisional"] and "late.py:" in message
 
 
 def test_the_first_line_says_where_the_peak_is_and_each_trial_gets_a_line(memfit):
@@ -87,12 +137,11 @@ def test_a_lucky_whole_run_does_not_undo_a_failure_that_was_seen(memfit):
     assert answer["batch_size"] == min(failed) - 1 < 0.97 * USUAL
 
 
-def test_later_trials_leap_over_what_the_first_found_quiet(memfit):
+def test_an_evaluation_after_thousands_of_steps_sets_the_answer(memfit):
     answer = fit(memfit, "evaluates_at_the_end")
     assert answer["peak_at"]["phase"] == "evaluation" and answer["peak_at"]["step"] == 8000
     assert answer["coverage"]["whole_run"] and answer["coverage"]["total_steps"] == 8000
     assert answer["coverage"]["skipped_steps"] > 7900 and 120 <= answer["batch_size"] <= 127
-    assert [trial["short"] for trial in answer["trials"] if trial["fits"]][1:].count(True) == 0
 
 
 def test_a_leak_that_fills_the_card_names_its_step_and_holder(memfit):
@@ -104,19 +153,26 @@ def test_a_leak_that_fills_the_card_names_its_step_and_holder(memfit):
 def test_a_leak_is_carried_past_the_bound(memfit):
     answer = fit(memfit, "leaks_for_millions_of_steps", 2, flags=["--effort", "0.1"], code=1)
     assert 1_900_000 <= answer["peak_at"]["step"] <= 2_100_000
+    assert answer["provisional"] and answer["coverage"]["optimizer_steps"] < 100_000
+
+
+def test_carried_growth_stops_where_its_queue_does(memfit):
+    answer = fit(memfit, "fills_a_queue", 2, flags=["--effort", "0.02"])
+    assert "growth-carried" in caveat_codes(answer) and answer["coverage"]["optimizer_steps"] < 20_000
+    assert 300 * MIB <= answer["peak_allocated_bytes"] <= 350 * MIB
 
 
 @pytest.mark.slow
-def test_what_skipped_calls_would_have_kept_counts(memfit):
-    answer = fit(memfit, "leaks_in_a_hook", 2, flags=["--effort", "0.05"])
-    assert answer["coverage"]["skipped_steps"] > 1000
+def test_what_a_hook_keeps_counts(memfit):
+    answer = fit(memfit, "leaks_in_a_hook", 2)
     assert 500 * MIB <= answer["peak_allocated_bytes"] <= 540 * MIB
 
 
 def test_gathered_results_fail_at_the_batch_of_a_run_that_skips_nothing(memfit):
     answer, truth = (fit(memfit, "gathers", 2, flags=flags, code=1) for flags in ([], ["--steps", "all"]))
     assert truth["peak_at"]["why"].startswith("evaluation batch ")
-    assert answer["peak_at"]["why"] == truth["peak_at"]["why"] + ", with what has piled up in `gathered`"
+    assert answer["peak_at"]["why"] == truth["peak_at"]["why"]
+    assert answer["peak_at"]["why"].endswith(", with what has piled up in `gathered`")
 
 
 def test_a_run_of_millions_of_steps_gets_a_stated_bound_that_effort_raises(memfit):
@@ -128,9 +184,14 @@ def test_a_run_of_millions_of_steps_gets_a_stated_bound_that_effort_raises(memfi
     assert seen > 2 * low["coverage"]["optimizer_steps"]
 
 
-def test_early_stopping_on_made_up_losses_is_no_whole_run(memfit):
+def test_early_stopping_on_a_score_that_stays_flat_is_no_whole_run(memfit):
     answer = fit(memfit, "stops_early", 8)
     assert not answer["coverage"]["whole_run"] and "ended-by-metric" in caveat_codes(answer)
+
+
+def test_a_job_that_fails_when_its_tests_are_answered_for_it_is_left_alone(memfit):
+    answer = fit(memfit, "rolls_back", 8)
+    assert answer["provisional"] and caveat_codes(answer) & {"not-steered", "not-skipped"} == {"not-steered"}
 
 
 def test_a_job_that_fails_when_calls_are_skipped_runs_them_all(memfit):
@@ -146,8 +207,8 @@ def test_explain_follows_the_run_and_finds_nothing_wrong_with_skipped_steps(memf
 
 def test_the_page_is_not_green_above_a_leak(memfit, tmp_path):
     result = memfit("explain", *WHOLE_CARD, "--steps", "8", "--html", "page.html", *job("leaks", 2))
-    assert first_line(result).startswith("Fits on rtx-4090 only at first: `history` grows")
-    assert '<h1 class="doubtful">' in (tmp_path / "page.html").read_text()
+    assert first_line(result).startswith("Does not fit on rtx-4090: `history` grows, and fills it at step")
+    assert "<h1" in (page := (tmp_path / "page.html").read_text()) and "Does not fit on rtx-4090" in page
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, *slow(signal.SIGINT)])

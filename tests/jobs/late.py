@@ -1,8 +1,12 @@
 """Jobs whose memory rises late, or that skipping could get wrong: `late.py JOB BATCH`."""
 
+import collections
+import os
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -179,17 +183,64 @@ def stops_early():
     for _epoch in range(50):
         for inputs in DataLoader(torch.zeros(64, 32, 8), batch):
             step(inputs)
-        loss = model(tokens()).mean().item()
+        loss = float(model(tokens()).detach().cpu().numpy().mean())
         best, bad_epochs = (loss, 0) if loss < best else (best, bad_epochs + 1)
         if bad_epochs > 5:
             break
 
 
 def needs_its_hooks():
-    features = []
-    backbone.register_forward_hook(lambda *call: features.append(call[2]))
+    features = {}
+    backbone.register_forward_hook(lambda *call: features.update(last=call[2]))
     for _ in range(100):
-        (model(tokens()).mean() + features.pop().mean()).backward()
+        (model(tokens()).mean() + features["last"].square().mean()).backward()
+
+
+def rolls_back():
+    for _ in range(50):
+        loss = model(tokens()).mean()
+        loss.backward()
+        if loss.item() > 1e4:
+            model.load_state_dict(torch.load("never-saved.pt"))
+
+
+def fills_a_queue():
+    queue = collections.deque(maxlen=20_000)
+    for _ in range(5_000_000):
+        step(tokens())
+        queue.append(torch.empty(1 << 14, dtype=torch.uint8, device="cuda"))
+
+
+def reads_a_file():
+    backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].repeat(1, os.path.getsize("views"), 1))
+    for number in range(100):
+        Path("views").write_text("x" if number < 50 else "xx")
+        step(tokens())
+
+
+def prints_and_unfreezes():
+    for epoch in (1, 2):
+        print(f"epoch {epoch} begins")
+        backbone.requires_grad_(epoch == 2)
+        for _ in range(100):
+            step(tokens())
+
+
+def pads_to_the_busiest_expert():
+    def pad_experts(_layer, _inputs, hidden):
+        load = nn.functional.one_hot(hidden[..., :4].argmax(-1).flatten(), 4).sum(0).max()
+        return hidden + hidden.new_zeros(4, int(load), 8192).sum()
+
+    backbone.register_forward_hook(pad_experts)
+    for _ in range(20):
+        step(tokens())
+
+
+def evaluates_in_a_thread():
+    for number in range(50):
+        step(tokens())
+        if number == 40:
+            ThreadPoolExecutor().submit(lambda: model(tokens())).result()
 
 
 def lengthens(wrapped):

@@ -4,7 +4,7 @@ import sys
 import weakref
 
 from memfit._probe.core.calls import Count
-from memfit._probe.recorder.references import variables
+from memfit._probe.core.users_code import variables
 
 
 class Tensor:

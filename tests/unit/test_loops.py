@@ -1,15 +1,12 @@
-"""Reading a job's loops, and leaping over their quiet stretches, on plain Python with no model."""
-
-import itertools
+"""Reading a job's loops, on plain Python with no model."""
 
 import pytest
 from memfit._probe.core.users_code import USER
-from memfit._probe.follow import loops
-from memfit._probe.follow.gaps import GapFinder, Leaper
+from memfit._probe.trial import loops
 
 
 def own_loops():
-    return [loop for loop in loops.enclosing(USER) if loop.file == __file__]
+    return [loop for loop in loops.enclosing(USER) if loop.place.startswith(__file__)]
 
 
 def test_nested_ranges_tell_how_much_of_the_run_is_done():
@@ -28,74 +25,69 @@ def test_a_loader_tells_the_share_of_its_epoch_and_a_while_its_limit():
         epoch += 1
 
 
-def test_a_loop_that_may_be_left_has_no_known_end():
-    patience = 1
-    for step in range(10**6):
-        assert loops.share_done(own_loops(), None) is None and not own_loops()[0].may_stop_early
-        if step == 1:
-            break
-    for _epoch in range(3):
-        assert own_loops()[0].may_stop_early
-        if patience == 0:
-            break
-
-
-def counts_steps(batch, on_call):
-    for step in range(3):
-        on_call(step % 2 == 0, batch)
-
-
-def counts_samples(batch, on_call):
-    for step in range(3):
-        on_call(step * batch > 1000, batch)
-
-
-@pytest.mark.parametrize(("job", "agrees"), [(counts_steps, True), (counts_samples, False)])
-def test_a_schedule_that_depends_on_the_batch_shows_in_the_counters(job, agrees):
-    digests = []
-    job(2, lambda *_: digests.append(loops.counters()))
-    job(14, lambda *_: digests.append(loops.counters()))
-    assert (digests[:3] == digests[3:]) == agrees
-
-
-def ranged(call):
-    total = 0
-    for step in range(1000):
-        total += 3
-        call(step, total)
-
-
-def counted(call):
-    step = total = 0
+def test_a_test_of_counts_that_leaves_the_loop_is_its_limit():
+    made, most, seen = 0, 9, []
     while True:
-        total += 3
-        call(step, total)
-        step += 1
-        if step == 1000:
+        seen.append(loops.share_done(own_loops(), None))
+        assert not own_loops()[0].ends_by_results
+        made += 1
+        if made > most:
+            break
+    assert seen == pytest.approx([step / 10 for step in range(10)])
+
+
+class Judge:
+    a = b = 0
+
+    def __call__(self, value):
+        self.a += 1
+        self.b = self.a > 3
+
+
+def by_a_counter(look, measure):
+    a, b = 9.0, 0
+    for _c in range(50):
+        look()
+        d = measure()
+        if d < a:
+            a, b = d, 0
+        else:
+            b += 1
+        if b >= 3:
             break
 
 
-@pytest.mark.parametrize("job", [ranged, counted])
-def test_a_leap_lands_just_before_what_is_new_with_the_counters_right(job):
-    finder, events = GapFinder(own_loops), itertools.count(1)
+def by_an_object(look, measure):
+    a = Judge()
+    for _c in range(50):
+        look()
+        a(measure())
+        if a.b:
+            return
 
-    def scout(step, _total):
-        event = next(events)
-        if step == 700:
-            finder.close(event)
-        elif step < 700:
-            finder.on_call("turn", event, step, is_skipped=step >= 5)
 
-    job(scout)
-    leaper, seen = Leaper(finder.gaps, lambda: False), []
+def by_counts(look, measure):
+    a = 0
+    for _c in range(50):
+        look()
+        measure()
+        a += 1
+        if a >= 4:
+            break
 
-    def follow(step, total):
-        assert total == 3 * (step + 1)
-        seen.append(step)
-        leaper.leap(step + 1)
 
-    try:
-        job(follow)
-    finally:
-        globals().pop("range", None)
-    assert seen == [*range(6), *range(698, 1000)]
+def to_its_end(look, measure):
+    for _c in range(50):
+        look()
+        if measure() < 0:
+            break
+
+
+@pytest.mark.parametrize(
+    ("job", "is_early"), [(by_a_counter, True), (by_an_object, True), (by_counts, False), (to_its_end, False)]
+)
+def test_a_loop_that_results_end_early_is_noticed_whatever_its_variables_are_called(job, is_early):
+    exits, events = loops.Exits(), []
+    job(lambda: exits.note(own_loops(), 10 * len(events), True), lambda: events.append(0) or 1.0)
+    early = exits.left_early(10 * len(events))
+    assert (early and early[1]) == ("after about 4 of its 50 turns" if is_early else None)

@@ -32,4 +32,4 @@ def test_no_later_storage_inherits_a_mark_and_dead_marks_are_swept():
         tensor = torch.empty(8)
         assert not storages.is_marked(tensor)
         storages.mark(tensor)
-    assert storages.is_marked(kept) and len(storages._marked) < 5000
+    assert storages.is_marked(kept) and len(storages.marked) < 5000

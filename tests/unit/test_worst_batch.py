@@ -1,4 +1,4 @@
-"""The choice of the worst batch, and of a skipped call's shapes, with no job."""
+"""The choice of the worst batch, with no job."""
 
 import random
 from collections import Counter
@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 from memfit._probe.data import worst
 from memfit._probe.data.survey import _spread
-from memfit._probe.follow.shapes import ShapeRules
 
 
 def test_the_worst_of_a_fixed_order_is_found_for_padding_and_for_sums():
@@ -50,22 +49,9 @@ def test_a_survey_visits_each_sample_once_and_the_ends_first(count):
     assert sorted(order) == list(range(count)) and set(order[:2]) == {0, count - 1}
 
 
-def rules_for(shapes_of, examples):
-    rules = ShapeRules()
-    for sizes in examples:
-        rules.add(sizes, shapes_of(*sizes))
-    return rules
-
-
-def test_shapes_follow_the_sizes_that_have_varied():
-    rules = rules_for(
-        lambda batch, length: [(batch, length, 50), (8 * length + 1,), ()], [(8, n) for n in (3, 9, 5, 20)]
-    )
-    assert rules.shapes_for((8, 7)) == [(8, 7, 50), (57,), ()]
-    assert rules.shapes_for((5, 7)) is None
-
-
-def test_a_shape_that_no_rule_or_several_rules_give_is_not_guessed():
-    assert rules_for(lambda length: [(length // 4,)], [(9,), (30,), (17,), (64,)]).shapes_for((40,)) is None
-    twins = rules_for(lambda source, target: [(target,)], [(n, n) for n in (3, 9, 5, 20)])
-    assert twins.shapes_for((4, 4)) == [(4,)] and twins.shapes_for((4, 6)) is None
+def test_a_short_run_with_a_few_huge_samples_gets_no_darker_a_batch_than_its_shuffles_give():
+    draw = random.Random(0)
+    sizes = [min(int(draw.paretovariate(2) * 15), 1500) for _ in range(6000)]
+    chosen = sum(sizes[index] for index in worst.of_shuffling([sizes], range(6000), 300, 100))
+    shuffled = max(sum(draw.sample(sizes, 300)) for _ in range(100))
+    assert shuffled <= chosen <= 1.2 * shuffled

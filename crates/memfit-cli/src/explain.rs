@@ -4,8 +4,8 @@ use std::io::{IsTerminal, stdin};
 use std::path::{Path, PathBuf};
 
 use memfit_analysis::explain::compare;
-use memfit_engine::Failure;
 use memfit_engine::explain::{self, STANDARD_INPUT, Subject};
+use memfit_engine::{Failure, Job};
 use memfit_report::explain::{Against, LogReport, Report};
 
 use crate::destination::{Destination, Kind, files_of};
@@ -107,7 +107,7 @@ impl Arguments {
 pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let file = arguments.file()?;
     let [save, page] = arguments.destinations(file)?;
-    let job = arguments.job.job(&arguments.card, arguments.device);
+    let job = Job { echo: arguments.extent.echo(), ..arguments.job.job(&arguments.card, arguments.device) };
     let baseline = arguments.against.as_deref().map(|path| match explain::read(path, None)? {
         Subject::Memory(explanation, _) => Ok((explain::name(path), explanation)),
         Subject::Log(_) => Err(Failure::usage(format!(

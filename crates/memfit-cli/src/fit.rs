@@ -81,7 +81,11 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let (extent, vary) = (extent.extent(), arguments.vary.clone());
     let request =
         Request { fraction, extent, min, max, multiple_of, vary, confirm, advise, explain: !format.json };
-    let job = Job { search: arguments.search.clone(), ..arguments.job.job(&arguments.card, device) };
+    let job = Job {
+        search: arguments.search.clone(),
+        echo: arguments.extent.echo(),
+        ..arguments.job.job(&arguments.card, device)
+    };
     let report = fit(&job, &request, &Terminal::default())?;
     output::print(&if format.json { judged_to_json(&report) + "\n" } else { report.text() });
     Ok(Exit::of_check(report.judgement().fits))

@@ -115,6 +115,7 @@ impl JobArguments {
             command: self.command.clone(),
             edits: self.set.clone(),
             search: None,
+            echo: None,
             started: OnceCell::new(),
             card: CardChoice { gpu, gpu_count, memory, overhead, workspace, host_memory },
             on_cpu: device.is_cpu(),
@@ -138,11 +139,18 @@ pub struct ExtentArguments {
     /// Follow a long run, and measure its data, this many times further [default: 1]
     #[arg(long, value_name = "FACTOR", value_parser = parse_effort, conflicts_with = "steps")]
     effort: Option<f64>,
+    /// Show the job's output, and why each stretch of steps ran or was skipped
+    #[arg(long)]
+    verbose: bool,
 }
 
 impl ExtentArguments {
     pub fn is_given(self) -> bool {
         self.steps.is_some() || self.effort.is_some()
+    }
+
+    pub fn echo(self) -> Option<fn(&str)> {
+        self.verbose.then_some(crate::output::echo)
     }
 
     pub fn extent(self) -> Extent {

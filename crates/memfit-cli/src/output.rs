@@ -57,6 +57,12 @@ pub fn note(message: &str) {
     let _ = writeln!(stderr(), "memfit: {}", text::printable(message));
 }
 
+/// A line of the job's. In a terminal it first clears the line that shows the engine's steps.
+pub fn echo(line: &str) {
+    let clear = if stderr().is_terminal() { "\r\x1b[K" } else { "" };
+    let _ = writeln!(stderr(), "{clear}{}", text::printable(line));
+}
+
 /// Shows the engine's steps on one line, and clears it when dropped. A log gets a line for each trial instead.
 #[derive(Default)]
 pub struct Terminal(OnceCell<ProgressBar>);

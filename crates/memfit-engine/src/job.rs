@@ -43,6 +43,8 @@ pub struct Job {
     pub timeout: Option<Duration>,
     /// The one rank of a distributed job to run.
     pub rank: Option<u32>,
+    /// Gets each line of the job's output in trials.
+    pub echo: Option<fn(&str)>,
     /// The timeout counts from the first attempt.
     pub started: OnceCell<Instant>,
 }
@@ -149,6 +151,7 @@ impl Attempt<'_> {
         if job.on_cpu {
             session.use_host_pool();
         }
+        session.echo = job.echo;
         session.latest_caveats = Rc::clone(&self.latest_caveats);
         session.ranks_per_node = self.ranks.map_or(1, |ranks| ranks.ranks_per_node);
         if self.ranks.is_none() && !self.is_server {

@@ -1,31 +1,59 @@
 //! The folder of one run, and the records that have arrived in it so far.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use memfit_protocol::{Line, Record, Settings, file};
 
-use crate::Error;
+use crate::{Error, output};
 
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
+
+pub type Echo = fn(&str);
 
 pub struct RunFolder {
     pub path: PathBuf,
     file: File,
     partial_line: Vec<u8>,
     pub records: Vec<Record>,
+    /// The job's output, and who is shown it.
+    shown: Option<(BufReader<File>, Echo)>,
+    unfinished_output: Vec<u8>,
 }
 
 impl RunFolder {
-    pub fn create(path: PathBuf, settings: &Settings) -> io::Result<Self> {
+    pub fn create(path: PathBuf, settings: &Settings, echo: Option<Echo>) -> io::Result<Self> {
         std::fs::create_dir(&path)?;
         std::fs::write(path.join(file::SETTINGS), serde_json::to_vec(settings)?)?;
         File::create(path.join(file::OUTPUT))?;
         File::create(path.join(file::RECORDS))?;
         let file = File::open(path.join(file::RECORDS))?;
-        Ok(Self { path, file, partial_line: Vec::new(), records: Vec::new() })
+        let output = BufReader::new(File::open(path.join(file::OUTPUT))?);
+        let shown = echo.map(|echo| (output, echo));
+        Ok(Self {
+            path,
+            file,
+            partial_line: Vec::new(),
+            records: Vec::new(),
+            shown,
+            unfinished_output: Vec::new(),
+        })
+    }
+
+    fn show_new_output(&mut self) -> io::Result<()> {
+        let Some((output, echo)) = &mut self.shown else { return Ok(()) };
+        while output.read_until(b'\n', &mut self.unfinished_output)? > 0
+            && self.unfinished_output.ends_with(b"\n")
+        {
+            let line = std::mem::take(&mut self.unfinished_output);
+            let line = String::from_utf8_lossy(&line);
+            if !output::is_of_leak_report(&line) {
+                echo(&memfit_secrets::hide(output::as_drawn(line.trim_end())));
+            }
+        }
+        Ok(())
     }
 
     pub fn read_new_records(&mut self) -> Result<(), Error> {
@@ -41,7 +69,7 @@ impl RunFolder {
             self.records.push(record);
         }
         self.partial_line.drain(..whole);
-        Ok(())
+        Ok(self.show_new_output()?)
     }
 
     /// Adds the line at which the job stands to an error that ends the wait for it.

@@ -20,15 +20,20 @@ pub fn tail(path: &Path, probe: &Path) -> io::Result<String> {
 }
 
 /// A trial skips Python's last collection, so extensions such as Triton's list what it left, at length.
-fn without_leak_reports(mut output: &str) -> String {
-    let mut kept = String::new();
-    while let Some((before, report)) = output.split_once("nanobind: leaked ")
-        && let Some((_, after)) = report.split_once("/refleaks.html")
-    {
-        kept.push_str(before);
-        output = after;
-    }
-    kept + output
+pub fn is_of_leak_report(line: &str) -> bool {
+    ["nanobind: ", " - leaked ", " - ... skipped remainder"].iter().any(|start| line.starts_with(start))
+        || line.trim_end().ends_with("/refleaks.html")
+}
+
+fn without_leak_reports(output: &str) -> String {
+    // The report's last line has no end, so whatever comes next is on it.
+    let output = output.replace("/refleaks.html", "/refleaks.html\n");
+    output.split_inclusive('\n').filter(|line| !is_of_leak_report(line)).collect()
+}
+
+/// A progress bar redraws its line, and only its last state stays on the screen.
+pub fn as_drawn(line: &str) -> &str {
+    line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or("")
 }
 
 fn relevant_lines(output: &str, probe: &str) -> String {
@@ -36,8 +41,7 @@ fn relevant_lines(output: &str, probe: &str) -> String {
     // What a line of source under a frame of the probe starts with. A rank or a process may be named in front.
     let mut in_probe_frame: Option<String> = None;
     for line in output.lines() {
-        // A progress bar redraws its line; only its last state was on the screen.
-        let line = line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or("");
+        let line = as_drawn(line);
         if !in_probe_frame.as_ref().is_some_and(|start| line.starts_with(start)) {
             let frame = line.split_once("  File ").filter(|(_, file)| file.contains(probe));
             in_probe_frame = frame.map(|(prefix, _)| format!("{prefix}    "));

@@ -1,12 +1,12 @@
 //! How much of the job each trial runs, and what is given up when the job fails for a shortcut.
 
 use memfit_null_card::CardSpec;
-use memfit_protocol::{Caveat, Coverage, Cuts, Follow, Horizon, Shortcut, TrialSettings, caveat};
+use memfit_protocol::{Caveat, Cuts, Follow, Horizon, Shortcut, TrialSettings, caveat, variable};
 
 use crate::{Ending, Run};
 
 const AUTO_STEPS: u64 = 5;
-const PAST_A_FAILURE: f64 = 1.5;
+const PAST_A_FAILURE: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Steps {
@@ -42,8 +42,8 @@ pub(crate) struct Plan {
     /// Then short trials cut no pass, but stop well past the event at which a whole one failed at this batch.
     pub failure: Option<(u64, u64)>,
     pub batch: Option<u64>,
-    /// What the first trial saw and said.
-    first: Option<(Coverage, Vec<Caveat>)>,
+    /// Some short trial has fitted, and so has told the others how far to go.
+    has_scouted: bool,
     /// On the shortcuts that were given up.
     caveats: Vec<Caveat>,
 }
@@ -60,19 +60,20 @@ impl Plan {
         let follow = (explore && can_follow).then_some(Follow {
             whole: false,
             skips: true,
+            checks: std::env::var_os(variable::CHECK_SKIPS).is_some(),
             stand_ins: true,
             without_outliers: false,
             effort,
             room_bytes: None,
         });
-        let settings = TrialSettings { steps: count, explore, cuts, horizon: None, follow };
+        let settings = TrialSettings { steps: count, explore, cuts, horizon: None, follow, steers: true };
         Self {
             settings,
             reach: Reach::Short,
             is_always_whole: false,
             failure: None,
             batch: None,
-            first: None,
+            has_scouted: false,
             caveats: Vec::new(),
         }
     }
@@ -81,10 +82,6 @@ impl Plan {
         if let Some(follow) = &mut self.settings.follow {
             follow.without_outliers = is_on;
         }
-    }
-
-    pub fn short_may_suffice(&self) -> bool {
-        self.settings.horizon.as_ref().is_some_and(|horizon| horizon.suffices)
     }
 
     fn is_whole(&self) -> bool {
@@ -112,7 +109,7 @@ impl Plan {
         let keeps_horizon = !whole && follow.is_some() == self.settings.follow.is_some();
         TrialSettings {
             follow,
-            horizon: self.settings.horizon.clone().filter(|_| keeps_horizon).or(early_end.map(Horizon::at)),
+            horizon: self.settings.horizon.filter(|_| keeps_horizon).or(early_end.map(Horizon::at)),
             ..self.settings
         }
     }
@@ -122,7 +119,7 @@ impl Plan {
         let mut plan = self.clone();
         let (horizon, peak_bytes) = match &run.opening {
             Some(opening) => (Some(Horizon::right_at(opening.events)), opening.peak_bytes),
-            None => (run.horizon.clone(), run.peaks.peak_requested_bytes),
+            None => (run.horizon, run.peaks.peak_requested_bytes),
         };
         if !self.is_whole() {
             plan.settings.horizon = horizon;
@@ -138,20 +135,26 @@ impl Plan {
         }
         let took = |shortcut| run.shortcuts.contains(&shortcut);
         let settings = &mut self.settings;
-        match (&mut settings.horizon, run.gentler_cuts, &mut settings.follow) {
-            (Some(horizon), ..) if took(Shortcut::Leaps) => horizon.gaps.clear(),
+        match (run.gentler_cuts, &mut settings.follow) {
             // Scripts that count on whole passes, such as one that scores every sample, fail on a cut one.
-            (_, Some(cuts), _) => {
+            (Some(cuts), _) => {
                 settings.cuts = cuts;
                 self.caveats.push(caveat::loaders_not_cut());
             }
-            (_, _, Some(follow)) if follow.skips && took(Shortcut::Skips) => {
+            (_, Some(follow)) if follow.skips && took(Shortcut::Skips) => {
                 follow.skips = false;
                 self.caveats.push(caveat::not_skipped(failure.last_words()));
             }
-            (_, _, Some(follow)) if follow.stand_ins && took(Shortcut::StandIns) => {
+            (_, Some(follow)) if follow.stand_ins && took(Shortcut::StandIns) => {
                 follow.stand_ins = false;
                 self.caveats.push(caveat::data_not_measured(failure.last_words()));
+            }
+            // Last, since it alone leaves something unseen. The others may then not have been to blame.
+            _ if settings.steers && took(Shortcut::Steering) => {
+                let follow = settings.follow.map(|follow| Follow { skips: true, stand_ins: true, ..follow });
+                let cuts = if settings.steps.is_some() { Cuts::All } else { Cuts::None };
+                *settings = TrialSettings { steers: false, follow, cuts, ..*settings };
+                self.caveats = vec![caveat::not_steered(failure.last_words())];
             }
             _ => return false,
         }
@@ -162,21 +165,10 @@ impl Plan {
     pub fn conclude(&mut self, run: &mut Run) {
         let was_whole = self.is_whole();
         let went_to_end = was_whole && (self.early_end().is_none() || run.coverage.whole_run);
-        run.is_final = went_to_end || !run.followed || run.coverage.completed || run.is_as_good_as_first;
-        if let (true, Some((first, caveats))) =
-            (run.is_as_good_as_first && !run.coverage.whole_run, &self.first)
-        {
-            let ran = run.coverage.optimizer_steps - run.coverage.skipped_steps;
-            run.coverage = Coverage { skipped_steps: first.optimizer_steps.saturating_sub(ran), ..*first };
-            run.caveats.extend(caveats.iter().cloned());
-        }
-        if let Some(horizon) = self.settings.horizon.as_mut().filter(|_| run.fitted() && !run.is_final) {
-            horizon.suffices = false;
-        }
-        if run.fitted() && !was_whole && self.first.is_none() {
-            self.first = Some((run.coverage, run.caveats.clone()));
-            self.settings.horizon = run.horizon.take();
-            self.is_always_whole = run.followed && self.settings.horizon.is_none();
+        run.is_final = went_to_end || !run.followed || run.coverage.completed;
+        if run.fitted() && !was_whole && !std::mem::replace(&mut self.has_scouted, true) {
+            self.settings.horizon = run.horizon;
+            self.is_always_whole = run.followed && run.horizon.is_none();
         }
         run.caveats.extend(self.caveats.iter().cloned());
     }

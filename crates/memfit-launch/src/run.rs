@@ -101,7 +101,6 @@ pub struct Run {
     pub(crate) opening: Option<Opening>,
     /// It followed the run, skipping what it could.
     pub followed: bool,
-    pub(crate) is_as_good_as_first: bool,
     pub(crate) shortcuts: Vec<Shortcut>,
     /// The cuts that would leave alone one kind of loader that this run cut short.
     pub(crate) gentler_cuts: Option<Cuts>,
@@ -236,9 +235,8 @@ impl Run {
         self.used_cuda = true;
         self.peaks = largest.peaks;
         self.peak_at.clone_from(&largest.peak_at);
-        self.horizon.clone_from(&largest.horizon);
+        self.horizon = largest.horizon.map(Horizon::at);
         self.followed = largest.followed;
-        self.is_as_good_as_first = largest.is_as_good_as_first;
         self.shapes_varied = summaries.iter().any(|summary| summary.shapes_varied);
         self.coverage = Coverage {
             optimizer_steps: summaries.iter().map(|summary| summary.coverage.optimizer_steps).sum(),

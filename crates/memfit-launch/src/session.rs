@@ -13,7 +13,7 @@ use memfit_sandbox::{Job, JobSpec, Policy, Sandbox, Scratch, Streams};
 
 use crate::bytecode::Bytecode;
 use crate::environment::Environment;
-use crate::folder::RunFolder;
+use crate::folder::{Echo, RunFolder};
 use crate::installation::Installation;
 use crate::signals::Signals;
 use crate::{Error, JobCommand, Values, cudnn, edit, hub, pool};
@@ -22,6 +22,8 @@ pub(crate) const POLL: Duration = Duration::from_millis(10);
 
 /// The most of the available RAM that a real run without a limit may fill with tensors.
 const RAM_SHARE: f64 = 0.9;
+
+const NATIVE_MODULE: &str = "libmemfit_job.so";
 
 pub struct Session {
     pub(crate) command: JobCommand,
@@ -38,6 +40,8 @@ pub struct Session {
     pub ranks_per_node: u32,
     /// See [`Settings::keeps_margin`].
     pub keeps_margin: bool,
+    /// Gets each line of the job's output, with the probe's reasons for running or skipping.
+    pub echo: Option<Echo>,
     /// Those of the latest run, however it ended. They outlive the session, for the report of a failure.
     pub latest_caveats: Rc<RefCell<Vec<Caveat>>>,
     started: Instant,
@@ -82,6 +86,7 @@ impl Session {
         symlink(&installation.probe, shared.join("probe"))?;
         let hooks = shared.join(pool::LIBRARY_FILE);
         symlink(installation.library(pool::LIBRARY_FILE)?, &hooks)?;
+        symlink(installation.library(NATIVE_MODULE)?, shared.join(NATIVE_MODULE))?;
         Ok(Self {
             command,
             card: NullCard::create(&shared.join("card"), card)?,
@@ -95,6 +100,7 @@ impl Session {
             rank: None,
             ranks_per_node: 1,
             keeps_margin: false,
+            echo: None,
             latest_caveats: Rc::default(),
             started,
             timeout,
@@ -141,6 +147,8 @@ impl Session {
         let shared = self.scratch.shared();
         let settings = Settings {
             bytecode_folder: self.bytecode.folder.clone(),
+            native_module: shared.join(NATIVE_MODULE),
+            verbose: self.echo.is_some(),
             null_gpu: settings.null_gpu && !self.on_host,
             host_pool: self.on_host,
             keeps_margin: self.keeps_margin,
@@ -148,7 +156,7 @@ impl Session {
             host_limit_bytes: if self.on_host { self.host_limit_bytes() } else { 0 },
             ..settings
         };
-        Ok(RunFolder::create(shared.join(format!("run-{}", self.runs)), &settings)?)
+        Ok(RunFolder::create(shared.join(format!("run-{}", self.runs)), &settings, self.echo)?)
     }
 
     pub(crate) fn environment(&self, run: &RunFolder, null_gpu: bool) -> Environment {

@@ -91,11 +91,6 @@ impl Trials {
         Some(result)
     }
 
-    /// Whether a short trial is expected to show all that a whole one would.
-    pub fn short_may_suffice(&self) -> bool {
-        self.plan.short_may_suffice()
-    }
-
     /// For when short trials have been wrong about this job. They now run as whole ones do, until they are well
     /// past `failure`: the event at which a whole one failed, and its batch.
     pub fn always_run_whole(&mut self, failure: Option<(u64, u64)>) {

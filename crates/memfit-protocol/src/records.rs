@@ -5,8 +5,6 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::settings::Horizon;
-
 /// The codes of [`Record::Refusal`] that are not for wrong input: the job's failure, and the Hub's.
 pub const JOB_SWALLOWS_ERRORS: &str = "job-swallows-errors";
 pub const HUB_FAILED: &str = "hub-failed";
@@ -94,11 +92,10 @@ pub struct Summary {
     pub peaks: Peaks,
     pub coverage: Coverage,
     pub peak_at: Option<PeakAt>,
-    pub horizon: Option<Horizon>,
+    /// The events of a [`Horizon`](crate::Horizon) for later trials.
+    pub horizon: Option<u64>,
     /// It did as [`Follow`](crate::Follow) asks. TensorFlow and JAX do not.
     pub followed: bool,
-    /// See [`Horizon`].
-    pub is_as_good_as_first: bool,
     pub shapes_varied: bool,
     /// The allocator reports running out of memory even when the job catches the error.
     pub watches_out_of_memory: bool,
@@ -185,9 +182,9 @@ pub struct Sample {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Shortcut {
-    Leaps,
-    StandIns,
+    Steering,
     Skips,
+    StandIns,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -24,18 +24,22 @@ pub struct Settings {
     pub trial: Option<TrialSettings>,
     /// Has the probe record everything that `explain` needs into the run's folder.
     pub explain: bool,
+    /// The probe says in the job's output why each stretch ran or was skipped.
+    pub verbose: bool,
     pub changes: Vec<Change>,
     pub bytecode_folder: PathBuf,
+    /// The path of `memfit-job`.
+    pub native_module: PathBuf,
     /// For a warm parent: the records of the cold trial whose imports it follows.
     pub scout_records: Option<PathBuf>,
     /// For a warm parent: how many times each name must occur in braces in the script's arguments.
     pub placeholders: BTreeMap<String, usize>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct TrialSettings {
-    /// In each pass. `None` runs them all.
+    /// In each pass that is cut short. `None` runs them all.
     pub steps: Option<u64>,
     /// Goes on past them, if that is what it takes to reach an evaluation.
     pub explore: bool,
@@ -43,16 +47,20 @@ pub struct TrialSettings {
     pub horizon: Option<Horizon>,
     /// Goes on past the first epoch and evaluation, towards the job's end.
     pub follow: Option<Follow>,
+    /// Answers the job's tests of its losses, scores and clock as a long run that learns would.
+    pub steers: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[allow(clippy::struct_excessive_bools, reason = "each is a switch of its own")]
 pub struct Follow {
     /// Cuts no pass until the bound on its work is near.
     pub whole: bool,
-    /// Skips the calls that could need no more than earlier ones.
+    /// Skips the steps that have run with the same inputs.
     pub skips: bool,
+    /// Runs those too, and fails if one goes otherwise than its skip would have.
+    pub checks: bool,
     /// Measures map-style data sets, tries their worst batches, and lets kept batches stand in for others.
     pub stand_ins: bool,
     /// Leaves out the few samples that are far larger than the rest.
@@ -64,66 +72,33 @@ pub struct Follow {
 }
 
 /// Which passes through a data loader are ended early.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Cuts {
     All,
     Training,
+    #[default]
     None,
 }
 
-/// How far the first trial found that the others must go. An event is a call of a model or a backward pass.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// How far a short trial goes. An event is a call of a model or a backward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
 pub struct Horizon {
-    events: u64,
+    pub events: u64,
     /// The trial stops right there, and does not wait for the allocator to settle.
-    is_sharp: bool,
-    /// A trial that gets that far, and agrees at each of the moments, has seen all that the first one saw.
-    pub suffices: bool,
-    moments: Vec<Moment>,
-    pub gaps: Vec<Gap>,
+    pub is_sharp: bool,
 }
 
 impl Horizon {
     pub fn at(events: u64) -> Self {
-        Self { events, is_sharp: false, suffices: false, moments: Vec::new(), gaps: Vec::new() }
+        Self { events, is_sharp: false }
     }
 
     pub fn right_at(events: u64) -> Self {
-        Self { is_sharp: true, ..Self::at(events) }
+        Self { events, is_sharp: true }
     }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
-struct Moment {
-    event: u64,
-    /// Something happened there that had not before.
-    is_new: bool,
-    /// A digest of the numbers that steer the job's loops.
-    counters: String,
-}
-
-/// Turns of a loop in which nothing new happened.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
-pub struct Gap {
-    module: String,
-    line: u32,
-    /// Where it begins, and the turns that a `for` has left by then.
-    event: u64,
-    left: Option<u64>,
-    /// Its length.
-    turns: u64,
-    events: u64,
-    steps: u64,
-    /// What those turns add to each of the loop's counters.
-    adds: BTreeMap<String, i64>,
 }
 
 /// One change that the probe makes to an unmodified job, for `fit --advise`.

@@ -38,5 +38,7 @@ pub const LIMIT_JOB: &str = "MEMFIT_LIMIT_JOB";
 pub const LIMIT_DESCRIPTOR: &str = "MEMFIT_LIMIT_DESCRIPTOR";
 /// The user's: a folder for the ledger, in place of the machine's.
 pub const LEDGER: &str = "MEMFIT_LEDGER";
+/// For tests: every step runs, and a trial fails if one goes otherwise than its skip would have.
+pub const CHECK_SKIPS: &str = "MEMFIT_CHECK_SKIPS";
 /// The user's: every trial starts cold.
 pub const NO_FORK: &str = "MEMFIT_NO_FORK";

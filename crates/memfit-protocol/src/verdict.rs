@@ -3,7 +3,9 @@
 use serde::Serialize;
 
 use crate::Coverage;
-use crate::caveat::{Caveat, DATA_UNSEEN, EITHER_WAY, ENDED_BY_METRIC, RUN_UNSEEN, Severity};
+use crate::caveat::{
+    Caveat, DATA_UNSEEN, EITHER_WAY, ENDED_BY_METRIC, KEPT_EVERYTHING, RUN_UNSEEN, Severity,
+};
 
 /// Best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -44,8 +46,10 @@ pub fn judge(outcome: Verdict, coverage: Option<Coverage>, caveats: &[Caveat]) -
         let code = caveat.code.as_str();
         (has_room || EITHER_WAY.contains(&code)) && !said.concat().contains(&code)
     });
+    let is_overstated = !has_room && of(Severity::Estimate).any(|caveat| caveat.code == KEPT_EVERYTHING);
+    let overstated = is_overstated.then(|| "a size depends on computed values".to_owned());
     let seen = (!parts.is_empty()).then(|| format!("memfit saw only {}", parts.join(" and ")));
-    let reasons: Vec<String> = seen.into_iter().chain(doubts.map(briefly)).collect();
+    let reasons: Vec<String> = seen.into_iter().chain(doubts.map(briefly)).chain(overstated).collect();
     Judgement::new(outcome, !reasons.is_empty(), reasons)
 }
 

@@ -51,9 +51,8 @@ class Listener:
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None: ...
 
-    def skips_step(self, optimizer: Optimizer) -> bool:
-        """Whether to leave out the update. The closure and the hooks still run."""
-        return False
+    def update_weights(self, optimizer: Optimizer, update: Callable[[], None]) -> None:
+        """Calls `update`, or leaves it out. Only for PyTorch's own optimizers, whose closure has run by then."""
 
     def after_step(self, optimizer: Optimizer, is_new_step: bool) -> None: ...
 
@@ -97,6 +96,10 @@ def subscribe(listener: Listener, hears_last: bool = False) -> Callable[[], None
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_model() -> bool:
+    return _thread.in_model
 
 
 @contextlib.contextmanager
@@ -202,23 +205,18 @@ def _patch_optimizers() -> _Undo:
 
 
 def _patch_updates() -> _Undo:
-    def is_skipped(optimizer: Optimizer) -> bool:
-        return any(skips(optimizer) for skips in _handlers["skips_step"])
-
     def hook(add_hooks: Callable[[Run], Run], update: Run) -> Run:
         @functools.wraps(update)
-        def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if _is_compiling() or not is_skipped(optimizer):
-                return update(optimizer, *args, **kwargs)
-            closure = args[0] if args else kwargs.get("closure")
-            if not callable(closure):
-                return None
-            with torch.enable_grad():
-                loss = closure()
-            # The closure may have done something new.
-            return loss if is_skipped(optimizer) else update(optimizer, lambda: loss)
+        def step(optimizer: Optimizer, closure: Any = None) -> Any:
+            if _is_compiling() or not _handlers["update_weights"]:
+                return update(optimizer, closure)
+            loss = None if closure is None else torch.enable_grad()(closure)()
+            _handlers["update_weights"][0](optimizer, lambda: update(optimizer))
+            return loss
 
-        return add_hooks(step)
+        # L-BFGS calls its closure again and again, and builds up a history.
+        is_plain = update.__module__.startswith("torch.optim.") and not update.__module__.endswith("lbfgs")
+        return add_hooks(step if is_plain else update)
 
     original = Optimizer.profile_hook_step
     Optimizer.profile_hook_step = staticmethod(functools.partial(hook, original))  # type: ignore[method-assign]
@@ -269,7 +267,7 @@ _PATCHES = {
     _patch_forward: ("before_model", "call_model", "after_model", "enter_module", "leave_module"),
     _patch_backward: ("before_backward", "after_backward"),
     _patch_optimizers: ("optimizer_made", "before_step", "after_step"),
-    _patch_updates: ("skips_step",),
+    _patch_updates: ("update_weights",),
     _patch_iterators: ("make_iterator",),
     _patch_loaders: ("before_pass", "pass_began", "drew_batch"),
 }

@@ -10,6 +10,7 @@ from types import ModuleType
 from . import integrations
 from .core import bytecode, channel, ending, offline, warm
 from .core.imports import when_imported
+from .learning import clock
 from .trial import seeds, standing
 
 
@@ -30,6 +31,7 @@ def start() -> None:
     if channel.setting("trial"):
         seeds.install()
         standing.install()
+        clock.install(channel.setting("trial")["steers"] and channel.setting("null_gpu"))
 
 
 def _check_build(torch: ModuleType) -> None:
@@ -64,14 +66,15 @@ def _attach_to_torch(torch: ModuleType) -> None:
         _check_build(torch)
 
     from . import advice, allocator, values
-    from .follow import start as follow
+    from .learning import tensors
     from .ram import meter
     from .trial import cycle
 
     allocator.install()
-    follow.install(cycle.install())
+    cycle.install()
     if integrations.gives_values():
         values.install()
+        allocator.when_cuda_starts(tensors.install)
     if channel.setting("null_gpu") or channel.setting("host_pool"):
         meter.install()
     if channel.setting("null_gpu"):

@@ -1,7 +1,7 @@
 //! The search for the largest batch: which size to try next, and when the answer is proved.
 //!
 //! Forecasts only choose the trials. The answer is always a size that was run and fitted, with the
-//! next size run and refused. After several trials, a refusal within 1% will do.
+//! next size run and refused. After several trials a refusal within 1% will do, and after many, within 3%.
 
 mod align;
 mod allocator;
@@ -27,9 +27,12 @@ const LOOK_PAST_FAILURE: u64 = 3;
 /// With no size known to fit, each miss steps back this many times further.
 const STEP_BACK: f64 = 6.0;
 
-/// From this many trials on, a size that fails within one part in `CLOSE_ENOUGH` ends the search.
-const PATIENT_TRIALS: u32 = 5;
-const CLOSE_ENOUGH: u64 = 100;
+/// From so many trials on, a size that fails within one part in so many ends the search.
+const CLOSE_ENOUGH: [(u32, u64); 2] = [(5, 100), (12, 33)];
+/// Of the answer. Sizes nearer to it fail and fit by turns for many jobs.
+const DOUBTFUL_THOUSANDTHS: std::ops::Range<u64> = 850..950;
+/// After so many sizes have failed against the forecast, it is no longer believed.
+const MOST_MISSES: u32 = 3;
 
 /// The sizes that may be tried: the multiples of `step` from `min` to `max`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +117,12 @@ pub struct Search {
     allocator: Allocator,
     /// In rising order, since every trial is above the largest that has fitted.
     fitted: Vec<Sample>,
+    /// Those of trials that saw less. They still tell which allocations follow the batch.
+    earlier: Vec<Sample>,
+    /// What a size that failed needs, if that was measured after the last fit.
+    need: Option<Sample>,
+    /// Sizes that have failed since the search began or a need was measured.
+    misses: u32,
     smallest_failure: Option<u64>,
     /// Trials in a row that failed, and that fitted although they were the next candidate up.
     failures_in_a_row: u32,
@@ -136,6 +145,9 @@ impl Search {
             budget_bytes,
             allocator: Allocator::default(),
             fitted: Vec::new(),
+            earlier: Vec::new(),
+            need: None,
+            misses: 0,
             smallest_failure: None,
             failures_in_a_row: 0,
             creeps_in_a_row: 0,
@@ -159,6 +171,7 @@ impl Search {
         Self {
             excess: Some(excess),
             trials: self.trials,
+            earlier: [&self.earlier[..], &self.fitted].concat(),
             ..Self::new(self.candidates, self.budget_bytes).under(self.allocator)
         }
     }
@@ -175,7 +188,8 @@ impl Search {
 
     fn is_close(&self, fit: u64, failure: u64) -> bool {
         let gap = failure.saturating_sub(fit);
-        gap <= self.candidates.step || (self.trials >= PATIENT_TRIALS && gap <= fit / CLOSE_ENOUGH)
+        gap <= self.candidates.step
+            || CLOSE_ENOUGH.iter().any(|(trials, parts)| self.trials >= *trials && gap <= fit / parts)
     }
 
     pub fn candidates(&self) -> Candidates {
@@ -197,30 +211,54 @@ impl Search {
     }
 
     pub fn record_fit(&mut self, sample: Sample) {
-        let expected_to_fail = self.fitted.len() >= 2
-            && !self.forecast().is_some_and(|forecast| forecast.fits(sample.batch, self.budget_bytes));
+        let expected_to_fail =
+            self.forecast().is_some_and(|forecast| !forecast.fits(sample.batch, self.budget_bytes));
         self.creeps_in_a_row = if expected_to_fail { self.creeps_in_a_row + 1 } else { 0 };
         self.first_surprise = self.first_surprise.or(expected_to_fail.then_some(sample.batch));
         self.failures_in_a_row = 0;
         self.trials += 1;
         self.fitted.push(sample);
+        self.need = None;
     }
 
-    /// The size that people would round the answer down to, if fragmentation could make it fail all the same.
-    pub fn doubtful_round_size(&self) -> Option<u64> {
-        let answer = self.smallest_failure.and(self.largest_fit())?;
+    /// Whether the last failure is so far from the forecast that it pays to run that size with no limit.
+    pub fn wants_need(&self) -> bool {
+        let has_smaller = !(self.earlier.is_empty() && self.fitted.is_empty());
+        let is_surprise = self.failures_in_a_row == if self.fitted.is_empty() { 1 } else { 2 };
+        has_smaller && is_surprise && self.need.is_none() && self.misses < MOST_MISSES && !self.bisects
+    }
+
+    /// Of a size that failed, when it ran with no limit. A failure alone says nothing of how far off it was.
+    pub fn record_need(&mut self, sample: Sample) {
+        let batch = sample.batch;
+        self.need = Some(sample);
+        if self.forecast().is_some_and(|forecast| !forecast.fits(batch, self.budget_bytes)) {
+            (self.misses, self.failures_in_a_row) = (0, 0);
+        }
+    }
+
+    /// A size below the answer that fragmentation could make fail all the same: the one that people would round it
+    /// down to, or the smallest in a stretch well below it that the forecast refuses.
+    pub fn doubtful_size(&self) -> Option<u64> {
+        let (answer, forecast) = (self.smallest_failure.and(self.largest_fit())?, self.forecast());
+        let is_refused =
+            |size| forecast.as_ref().is_some_and(|forecast| !forecast.fits(size, self.budget_bytes));
         let power = 1 << answer.ilog2();
         let round = if power + power / 2 <= answer { power + power / 2 } else { power };
-        let is_untried =
-            self.candidates.nearest(round) == round && self.fitted.iter().all(|sample| sample.batch != round);
-        let is_doubtful = self.first_surprise.is_some_and(|surprise| surprise < round)
-            || self.forecast().is_some_and(|forecast| !forecast.fits(round, self.budget_bytes));
-        (is_untried && is_doubtful).then_some(round)
+        let round = Some(round)
+            .filter(|round| self.first_surprise.is_some_and(|it| it < *round) || is_refused(*round));
+        let below =
+            DOUBTFUL_THOUSANDTHS.step_by(4).map(|share| answer * share / 1000).find(|size| is_refused(*size));
+        let is_untried = |size: &u64| {
+            self.candidates.nearest(*size) == *size && self.fitted.iter().all(|it| it.batch != *size)
+        };
+        below.filter(is_untried).or(round.filter(is_untried))
     }
 
     pub fn record_failure(&mut self, batch: u64) {
         self.smallest_failure = Some(batch);
         self.failures_in_a_row += 1;
+        self.misses += 1;
         self.creeps_in_a_row = 0;
         self.trials += 1;
     }
@@ -230,6 +268,13 @@ impl Search {
         let Some(low) = self.largest_fit() else {
             return match self.smallest_failure {
                 None => Step::Try(self.candidates.nearest(FIRST_BATCH)),
+                Some(failure)
+                    if failure > min
+                        && self.misses == 0
+                        && let Some(forecast) = self.forecast() =>
+                {
+                    Step::Try(self.largest_predicted(&forecast, min, failure - step))
+                }
                 Some(failure) if failure > min => Step::Try(self.excess.map_or(min, |excess| {
                     let missed = self.failures_in_a_row.saturating_sub(1);
                     let back =
@@ -267,11 +312,13 @@ impl Search {
             .then_some(Outcome::Ignored(last.batch))
     }
 
-    /// From the largest fit, and one far enough below it that rounding does not set the slope.
+    /// From the latest sample, and one far enough below it that rounding does not set the slope.
     fn forecast(&self) -> Option<Forecast<'_>> {
-        let (larger, rest) = self.fitted.split_last()?;
-        let apart = rest.iter().rev().find(|sample| sample.batch <= larger.batch / 2);
-        Some(Forecast::new(apart.or(rest.first())?, larger, self.allocator))
+        let larger = self.need.as_ref().or(self.fitted.last())?;
+        let mut smaller =
+            self.earlier.iter().chain(&self.fitted).filter(|sample| sample.batch < larger.batch);
+        let apart = smaller.clone().rfind(|sample| sample.batch <= larger.batch / 2);
+        Some(Forecast::new(apart.or(smaller.next())?, larger, self.allocator))
     }
 
     fn guess(&self, low: u64, high: u64) -> u64 {
@@ -294,7 +341,10 @@ impl Search {
             return if grows { high } else { low.saturating_mul(LEAP) };
         }
         // Forecasts that keep missing must not make the search slower than bisection.
-        if self.smallest_failure.is_some() && self.trials >= 8 && self.trials.is_multiple_of(2) {
+        let is_late_turn = self.trials >= 10 && self.trials.is_multiple_of(2) && self.misses > 1;
+        if self.smallest_failure.is_some()
+            && (is_late_turn || (self.misses >= MOST_MISSES && predicted == high))
+        {
             return low.midpoint(high + step);
         }
         let stride =

@@ -68,7 +68,10 @@ fn assert_proved(candidates: Candidates, recorded: bool, job: impl Fn(u64) -> Wo
     let next = *tried.iter().filter(|size| **size > batch).min().unwrap();
     assert!(tried.contains(&batch));
     assert!(
-        next == batch + candidates.step || (tried.len() >= 5 && next <= batch + batch / 100),
+        next == batch + candidates.step
+            || CLOSE_ENOUGH
+                .iter()
+                .any(|(trials, parts)| tried.len() >= *trials as usize && next <= batch + batch / parts),
         "{tried:?}"
     );
     assert!(run(&job(batch), BUDGET).is_some() && run(&job(next), BUDGET).is_none());
@@ -109,7 +112,7 @@ fn a_round_size_is_doubted_only_where_the_forecast_had_given_up() {
             search.record_fit(Sample { batch, peaks, workload: None });
         }
         search.record_failure(899);
-        search.doubtful_round_size()
+        search.doubtful_size()
     };
     let (steep, gentle) = (BUDGET / 700, BUDGET / 900);
     assert_eq!(after(&[(2, 2 * gentle), (4, 4 * gentle), (898, 898 * gentle)]), None);

@@ -75,7 +75,7 @@ impl Searching {
             else {
                 return Ok(outcome);
             };
-            if self.fails_when_rounded_down(trying)? {
+            if self.fails_further_down(trying)? {
                 continue;
             }
             if self.best.as_ref().is_none_or(|best| best.is_final) {
@@ -98,8 +98,8 @@ impl Searching {
     }
 
     /// An answer of 898 is a trap if 768 fails, so the search then goes on below 768.
-    fn fails_when_rounded_down(&mut self, trying: &mut Trying) -> Result<bool, Failure> {
-        let Some(round) = self.search.doubtful_round_size() else { return Ok(false) };
+    fn fails_further_down(&mut self, trying: &mut Trying) -> Result<bool, Failure> {
+        let Some(round) = self.search.doubtful_size() else { return Ok(false) };
         let run = trying.trial(Some(round), Reach::Short)?;
         let fails = matches!(run.ending, Ending::OutOfMemory(_));
         if fails {
@@ -166,16 +166,36 @@ impl Searching {
         }
     }
 
+    fn measure_need(&mut self, trying: &mut Trying) -> Result<(), Failure> {
+        let Some((batch, refused)) = &self.refused else { return Ok(()) };
+        // With no limit, a real job on the host's pool could fill this machine.
+        if self.search.wants_need()
+            && self.hints.is_empty()
+            && refused.followed
+            && refused.size_limit().is_none()
+        {
+            let mut run = trying.without_limit(*batch)?;
+            if run.fitted() {
+                self.search.record_need(Sample {
+                    batch: *batch,
+                    peaks: run.peaks,
+                    workload: run.workload.take(),
+                });
+            }
+        }
+        Ok(())
+    }
+
     fn narrow(&mut self, trying: &mut Trying) -> Result<Outcome, Failure> {
         let mut first_failure = None;
         loop {
+            self.measure_need(trying)?;
             let hint = self.hints.pop().filter(|batch| self.search.is_open(*batch));
             let batch = match hint.map_or_else(|| self.search.next_step(), Step::Try) {
                 Step::Try(batch) => batch,
                 Step::Done(outcome) => return Ok(outcome),
             };
-            let needs_whole = self.best.as_ref().map_or(self.refused.is_some(), |best| !best.is_final)
-                && !trying.trials.short_may_suffice();
+            let needs_whole = self.best.as_ref().map_or(self.refused.is_some(), |best| !best.is_final);
             let goes_whole = needs_whole && !self.has_tried_whole && self.search.would_end_at(batch);
             self.has_tried_whole |= goes_whole;
             let run = trying.trial(Some(batch), if goes_whole { Reach::Whole } else { Reach::Short })?;

@@ -128,6 +128,13 @@ impl<'a> Trying<'a> {
         Ok(run)
     }
 
+    /// A short trial on a card with no limit.
+    pub fn without_limit(&mut self, batch: u64) -> Result<Run, Failure> {
+        self.say(&format!("measuring what {batch} needs"));
+        self.trials.set_reach(Reach::Short);
+        Ok(self.trials.run(Some(batch), &self.card.unlimited(self.budget))?)
+    }
+
     /// Adds what is known to a failure that only ends the wait.
     pub fn with_trials(&self, mut failure: Failure) -> Failure {
         if failure.is_giving_up() {

@@ -48,6 +48,7 @@ macro_rules! caveats {
 // The codes that other code looks for.
 pub const DATA_UNSEEN: &str = "data-unseen";
 pub const ENDED_BY_METRIC: &str = "ended-by-metric";
+pub const KEPT_EVERYTHING: &str = "kept-everything";
 pub const LAUNCH_REFUSED: &str = "launch-refused";
 pub const OVERHEAD_ESTIMATED: &str = "overhead-estimated";
 pub const RAM_UNKNOWN: &str = "ram-unknown";
@@ -55,7 +56,8 @@ pub const RUN_UNSEEN: &str = "run-unseen";
 /// Codes that an answer may hold more than once, with different details.
 pub(super) const REPEATING: &[&str] = &["hook-skipped", "report-incomplete"];
 /// With these a real run may also need less. Any other that went unseen can only add to the need.
-pub(crate) const EITHER_WAY: &[&str] = &["data-dependent-size", "no-values", "device-loop", "inconsistent"];
+pub(crate) const EITHER_WAY: &[&str] =
+    &["data-dependent-size", "no-values", "device-loop", "inconsistent", "growth-carried"];
 
 caveats! {
     "The probe" {
@@ -85,24 +87,39 @@ caveats! {
             "The run is longer than memfit follows, so what it does later, or late in its epochs, was not seen. \
              --effort {effort} goes ten times as far."
             => "the run is longer than memfit follows"
-        Unseen ENDED_BY_METRIC ended_by_metric(place, turn, turns)
-            "The loop at {place} ended after about {turn} of its {turns} turns, probably by early stopping, since a \
-             dry run's losses never improve. A real run may go further; turn early stopping off to see the rest."
+        Estimate "blocks-still-moving" blocks_still_moving()
+            "The allocator's blocks never came round to the same places, as when every batch has its own size. \
+             Fragmentation is that of the steps that ran, and --effort runs more."
+        Note "steps-not-skipped" steps_not_skipped(place, reason)
+            "Most of that work went into the model's call at {place}, which ran since {reason}."
+        Unseen ENDED_BY_METRIC ended_by_metric(place, turns)
+            "The loop at {place} was left {turns}, by a test of results that a dry run only guesses. A real run may \
+             go further; turn early stopping off to see the rest."
             => "the job stopped early"
-        Estimate "growth-carried" growth_carried(rate)
-            "Memory grew by {rate} with each call of the model, and was taken to go on so to the end."
+        Unseen "guess-steers" guess_steers(place)
+            "The test at {place} is of a loss, a score or the clock, and came out the same way each time. What a real \
+             run does once it comes out the other way was not seen."
+            => "a guess steers the job"
+        Unseen "other-thread" other_thread(place)
+            "A model is called in another thread, at {place}. If a step of the main thread runs at the same time, \
+             the two need their memory at once."
+            => "a model runs in another thread"
+        Unseen "growth-carried" growth_carried(rate)
+            "Memory grew by {rate} with each call of the model, and was taken to go on so until the run ends or its \
+             queue is full."
+            => "growth was carried past the steps that were seen"
         Unseen DATA_UNSEEN data_unseen(seen, total)
             "{seen} of {total} samples were measured, and one of the others may need more. --effort raises the bound."
             => "a larger sample may have been missed"
-        Note "data-sampled" data_sampled(seen, total)
-            "{seen} of {total} samples were read. All have the same size, and calls of the model took the same for each batch."
         Estimate "random-sizes" random_sizes(draws)
             "The sizes of samples change at random, and the worst batch was made from {draws} draws."
         Unseen "data-dependent-size" data_dependent_size(operator, place)
             "The size of a tensor depended on values that a dry run does not compute (first in {operator}, at \
-             {place}). memfit estimated such sizes, and took a threshold on predictions to keep everything, so a \
-             real run may need less or more memory."
+             {place}). memfit estimated such sizes, so a real run may need less or more memory."
             => "a size depends on computed values"
+        Estimate KEPT_EVERYTHING kept_everything(operator, place)
+            "The size of a tensor depended on values that a dry run does not compute (first in {operator}, at \
+             {place}). memfit took it to keep everything, so a real run may need less memory."
         Unseen "ranks-differ" ranks_differ(count)
             "The job's {count} ranks send to each other one by one, as a pipeline's stages do, so a rank that was not \
              run may need more. --rank N runs another."
@@ -254,6 +271,10 @@ caveats! {
             "The job failed when its data loaders were cut short, so trials ran them in full."
         Note "not-skipped" not_skipped(error)
             "The job failed when calls of its model were skipped ({error}), so trials ran every call."
+        Unseen "not-steered" not_steered(error)
+            "The job failed when its tests of losses, scores or the clock were answered as in a long run that learns \
+             ({error}). Trials left them alone, so a phase that waits for one may not have come."
+            => "phases that wait for a score or the clock were not tried"
         Note "data-not-measured" data_not_measured(error)
             "The job failed when memfit read its data set ({error}), so trials used its loaders as they are, and \
              tried no worst batch."

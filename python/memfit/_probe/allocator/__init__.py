@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -24,13 +25,13 @@ _PEAKS = {
 
 
 class Reading(NamedTuple):
-    """Requested bytes: in use now, at the peak, and ever. Then counts of blocks and segments ever taken."""
+    """Requested bytes: in use now, at the peak, and ever. Then the count of blocks ever taken, and what is reserved."""
 
     live: int
     peak: int
     ever: int
     allocations: int
-    layout: int
+    reserved: int
 
 
 _peaks_before_reset: dict[int, dict[str, int]] = {}
@@ -152,16 +153,16 @@ def live_bytes() -> int:
     return _statistics_or_zeros(device, "requested_bytes.all.current")[0]
 
 
-def bytes_ever_requested() -> int | None:
-    """None on the pool, which keeps no such count."""
-    if on_pool():
-        return None
-    return _statistics_or_zeros(fullest_device() or 0, "requested_bytes.all.allocated")[0] if in_use() else 0
+@functools.cache
+def _keeps_sums() -> bool:
+    return not on_pool() and is_native()
 
 
 def read(used: Iterable[int]) -> Reading:
-    """Summed over those devices, at one call for each. It is for PyTorch's caching allocator."""
-    live = peak = ever = allocations = layout = 0
+    """Summed over those devices, at one call for each. Only PyTorch's caching allocator has the sums of all time."""
+    if not _keeps_sums():
+        return Reading(live_bytes(), peak_bytes(), 0, 0, 0)
+    live = peak = ever = allocations = reserved = 0
     for device in used:
         table = _C._cuda_memoryStats(device)
         requested = table["requested_bytes"]["all"]
@@ -170,8 +171,8 @@ def read(used: Iterable[int]) -> Reading:
             peak, requested["peak"], _peaks_before_reset.get(device, {}).get("peak_requested_bytes", 0)
         )
         allocations += table["allocation"]["all"]["allocated"]
-        layout += table["num_device_alloc"] + table["num_device_free"]
-    return Reading(live, peak, ever, allocations, layout)
+        reserved += table["reserved_bytes"]["all"]["current"]
+    return Reading(live, peak, ever, allocations, reserved)
 
 
 def peak_bytes() -> int:

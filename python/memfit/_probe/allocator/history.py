@@ -86,6 +86,8 @@ class CudaHistory:
         self._stacks = stacks
         self._devices = allocator.devices()
         self._record = _memory._record_memory_history_impl
+        can_be_asked = "clear_history" in inspect.signature(self._record).parameters
+        self._clearing = {"clear_history": True} if can_be_asked else {}
         self._segments: list[dict[str, Any]] = []
         self._offset = 0
         # No operator is seen for a bare `torch.empty`, so its line comes from PyTorch's stacks.
@@ -112,9 +114,19 @@ class CudaHistory:
     def live_bytes(self) -> int:
         return sum(allocator.statistics(device, "requested_bytes.all.current")[0] for device in self._devices)
 
-    def drain(self) -> array.array[int]:
+    def blocks(self, device: int) -> dict[int, tuple[int, int]]:
+        """The size and stream of each that was in use at the last `drain`, by address."""
+        return {
+            block["address"]: (block["requested_size"], segment["stream"])
+            for segment in self._segments
+            for block in segment["blocks"]
+            if segment["device"] == device and block["state"] != "inactive"
+        }
+
+    def drain(self, most_events: int = MOST_EVENTS) -> array.array[int]:
+        """From now on only the latest `most_events` are kept, unless the recording is whole."""
         taken = snapshot()
-        self._restart(None)
+        self._restart(None, most_events)
         self._segments = taken["segments"]
         traces = [[(event, device) for event in trace] for device, trace in enumerate(taken["device_traces"])]
         words = array.array("Q")
@@ -156,12 +168,11 @@ class CudaHistory:
         return {"segments": segments, "blocks": blocks}
 
     def _clear(self) -> None:
-        can_be_asked = "clear_history" in inspect.signature(self._record).parameters
-        self._record(None, None, "python", **({"clear_history": True} if can_be_asked else {}))
+        self._record(None, None, "python", **self._clearing)
 
-    def _restart(self, context: str | None) -> None:
+    def _restart(self, context: str | None, most_events: int = MOST_EVENTS) -> None:
         self._clear()
-        self._record("all", context, "python", *(() if self._stacks else (MOST_EVENTS,)))
+        self._record("all", context, "python", *(() if self._stacks else (most_events,)))
 
 
 class PoolHistory:

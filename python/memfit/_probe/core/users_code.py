@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
+from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TYPED_IN = ("<string>", "<stdin>", "<ipython-input", "<python-input")
@@ -33,6 +35,16 @@ def origin(file: str) -> int:
     return PLUMBING if "/torchinductor_" in file else USER
 
 
+def is_users(space: Any) -> bool:
+    """Whether a class or a module is defined in the user's own code. Neither is asked anything."""
+    name = vars(space).get("__module__") if issubclass(type(space), type) else None
+    module = sys.modules.get(name) if type(name) is str else space
+    fields = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+    file = fields.get("__file__")
+    is_main = "__main__" in (name, fields.get("__name__"))
+    return is_main or (type(file) is str and file.endswith(".py") and origin(file) == USER)
+
+
 def frames(*whose: int, start: FrameType | None = None) -> Iterator[FrameType]:
     """The frames of those origins, innermost first, from `start` or else the caller."""
     frame = start or sys._getframe(1)
@@ -54,9 +66,21 @@ def stack_key() -> int:
     frame: FrameType | None = sys._getframe(1)
     places = []
     while frame is not None:
-        places += [id(frame.f_code), frame.f_lineno]
+        places += [id(frame.f_code), frame.f_lasti]
         frame = frame.f_back
-    return hash(tuple(places))
+    return abs(hash(tuple(places)))
+
+
+def variables(frame: FrameType) -> list[tuple[str, Any]]:
+    """A frame's locals, read without prolonging their lives."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return list(frame.f_locals.items())
+    snapshot = frame.f_locals
+    items = list(snapshot.items())
+    # Before Python 3.13 the frame keeps this copy. One more reference is the job's own `locals()`.
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+        snapshot.clear()
+    return items
 
 
 def rebind(frame: FrameType, name: str, value: object) -> None:
@@ -76,3 +100,9 @@ def rebind(frame: FrameType, name: str, value: object) -> None:
 def place(frame: FrameType) -> str:
     """Such as `train.py:12`. An installed file keeps its package."""
     return f"{frame.f_code.co_filename.rpartition('-packages/')[2]}:{frame.f_lineno}"
+
+
+def current_place() -> str:
+    """The innermost line of the user's or a library's."""
+    frame = next(frames(USER, LIBRARY), None)
+    return place(frame) if frame else "the backward pass"

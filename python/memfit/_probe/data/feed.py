@@ -12,7 +12,8 @@ from ..outline import CannotRebuild, Outline, rebuild
 from . import survey, worst
 from .reader import Reader
 
-_MOST_BATCHES = 24
+# Each size among them has to run.
+_MOST_BATCHES = 8
 _MOST_BYTES = 256 << 20
 # The job may change small tensors in place, as when it scales boxes.
 _LARGEST_TO_COPY = 1 << 16
@@ -32,9 +33,11 @@ class Feed:
         self.work = self.samples_read = 0.0
         self.stood_in = self.is_shuffled = False
         self.worst: dict[tuple[int, int], list[worst.Batch]] = {}
-        # A digest of the first batch's fields, and whether the job got just those.
-        self.fields = 0
-        self.is_delivered_as_made: bool | None = None
+        # The job's own lines read real values while it gave batches, and so may size something by them.
+        self.values_are_read = False
+        self.batches_read = 0
+        self._checks = {0: first.sizes[0], **(found.checks if found else {})}
+        self._state = reader.state()
         self._largest: dict[str, Any] | None = None
         self._seen = set(survey.probes(self.count))
         self._kept: list[Kept] = []
@@ -68,9 +71,18 @@ class Feed:
     def without_outliers(self, indices: Sequence[int]) -> list[int]:
         return [self._swaps.get(index, index) for index in indices] if self._swaps else list(indices)
 
-    def has_changed(self, reader: Reader) -> bool:
+    def notice_change(self, reader: Reader) -> bool:
+        """Whether the job has changed the data set or its collation. Kept batches then stand for nothing."""
+        state, self._state = self._state, reader.state()
+        if state != self._state:
+            self._kept, self._kept_bytes = [], 0
+        return state != self._state
+
+    def has_other_sizes(self, reader: Reader) -> bool:
         """As when an epoch raises the size of the images."""
-        return reader.measure(0).sizes != self.look.sizes[0]
+        has_others = not survey.holds(reader, self._checks)
+        self._state = reader.state()
+        return has_others
 
     def profile(self, indices: list[int]) -> tuple[int, ...]:
         return () if self.look.is_random else worst.profile(self.columns, indices)
@@ -78,11 +90,14 @@ class Feed:
     def note_read(self, indices: list[int]) -> None:
         self.work += len(indices) * self.look.cost
         self.samples_read += len(indices)
+        self.batches_read += 1
         if len(self.measured) < self.count:
             self._seen.update(index % self.count for index in indices)
 
-    def keep(self, batch: Any, length: int, profile: tuple[int, ...], always: bool) -> Any:
+    def keep(self, reader: Reader, batch: Any, length: int, profile: tuple[int, ...], always: bool) -> Any:
         """Returns the batch for the job."""
+        # What reading does to a data set, as to its cache or its random numbers, is no change of the job's.
+        self._state = reader.state()
         same_length = [kept for kept in self._kept if kept.length == length]
         is_new = all(kept.profile != profile for kept in same_length)
         has_room = len(self._kept) < _MOST_BATCHES and self._kept_bytes < _MOST_BYTES

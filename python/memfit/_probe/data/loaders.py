@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,55 +20,57 @@ from torch.utils.data import (
 
 from .. import events
 from ..core import channel
-from ..outline import Outline
-from ..trial import seeds
+from ..core.users_code import USER
+from ..tensors import tensors_within
+from ..trial import loops, seeds
 from ..trial.passes import length
+from ..values import reads
 from . import survey, worst
 from .feed import Feed
 from .reader import Reader
 
-# How much is really read, in the units of `follow.bounds`: in a short trial, in a whole one, and there
-# also a first pass, whose values may decide sizes in the job's loop.
+# How much is really read, in the units of the follower's bounds: in a short trial, in a whole one, and there if
+# the job reads values that may size something.
 _READING_IF_SHORT = 30_000
 _READING = 120_000
-_FIRST_PASS = 500_000
+_READING_FOR_VALUES = 1_500_000
+# Once this share of the bound has gone into steps that ran, batches of new sizes come only if they are larger.
+_SHARE_FOR_NEW_SIZES = 0.1
+_BYTES_PER_UNIT = 5_000
+# These show whether the job reads values.
+_FIRST_BATCHES = 4
 _EPOCHS_ASSUMED = 100
 # The order of a longer pass is not looked through, and a whole trial does not reach its end.
 _MOST_INDICES = 4_000_000
 _BATCHES_IN_REACH = 100_000
-_BATCHES_BETWEEN_CHECKS = 256
 _MOST_FEEDS = 8
-# A single sample is the size that scripts get wrong, with `squeeze()`.
-_TINY = 2
 
 
 class Loaders(events.Listener):
-    def __init__(self, follow: dict[str, Any], charge: Callable[[float], None]) -> None:
-        self.is_whole, self.effort, self.charge = follow["whole"], follow["effort"], charge
+    def __init__(self, follow: dict[str, Any], follower: Any) -> None:
+        self.is_whole, self.effort, self.follower = follow["whole"], follow["effort"], follower
         self.trims: bool = follow["without_outliers"]
+        self.models_read_values = False
         # The largest sample of a data set, while it is in one of the last two batches.
         self.in_flight: list[dict[str, Any] | None] = [None, None]
         self._surveyor = survey.Surveyor(self.effort)
         self._feeds: dict[int, tuple[Callable[[], Any], Feed | None]] = {}
         self._counts: dict[object, tuple[int, int, bool, bool, int]] = {}
+        self._streamed = 0
 
     def serves(self, dataset: object) -> bool:
         owner, feed = self._feeds.get(id(dataset), (type(None), None))
         return feed is not None and owner() is dataset
 
-    def note_delivered(self, dataset: object, batch: Outline) -> None:
-        feed = self._feeds[id(dataset)][1]
-        if feed is not None and feed.is_delivered_as_made is None:
-            feed.is_delivered_as_made = _fields(batch) == feed.fields
+    def largest_in_flight(self) -> dict[str, Any] | None:
+        return self.in_flight[0] or self.in_flight[1]
 
-    def tiny_batch(self, loader: DataLoader[Any]) -> Any:
-        """None for a loader that does more to its batches, such as moving them to the card."""
-        reader = Reader(loader, length(loader.dataset) or 0)
-        before = self._feeds[id(loader.dataset)][1]
-        if before is None or not before.is_delivered_as_made or self.feed(reader, loader) is not before:
-            return None
-        with seeds.kept():
-            return reader.batch(list(range(min(_TINY, reader.count, loader.batch_size or 1))))
+    def note_streamed(self, batch: Any, samples: int) -> None:
+        self._streamed += samples
+        size = sum(
+            tensor.numel() * tensor.element_size() for tensor in tensors_within(batch) if tensor.is_cpu
+        )
+        self.follower.charge(2 * samples + size / _BYTES_PER_UNIT, False)
 
     def make_iterator(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
         count = length(loader.dataset)
@@ -80,7 +83,7 @@ class Loaders(events.Listener):
         channel.send_once("shortcut", what="stand-ins")
         reader = Reader(loader, count)
         reader.start_worker()
-        if self.feed(reader, loader) is None:
+        if self.feed(reader, loader, is_new_pass=True) is None:
             return None
         fields, own = vars(loader), {"num_workers": 0, "timeout": 0, "pin_memory": False}
         before = {name: fields[name] for name in own}
@@ -92,14 +95,16 @@ class Loaders(events.Listener):
         iterator._dataset_fetcher = _Fetcher(self, reader, loader)
         return iterator
 
-    def feed(self, reader: Reader, loader: DataLoader[Any], may_be_stale: bool = True) -> Feed | None:
+    def feed(self, reader: Reader, loader: DataLoader[Any], is_new_pass: bool) -> Feed | None:
         """None for a data set that cannot be measured, or that lives on the card."""
         key = id(reader.dataset)
         owner, feed = self._feeds.get(key, (type(None), None))
+        is_known = owner() is reader.dataset and (feed is None or feed.count == reader.count)
+        if is_known and (feed is None or not (feed.notice_change(reader) or is_new_pass)):
+            return feed
         with seeds.kept():
             try:
-                is_known = owner() is reader.dataset and (feed is None or feed.count == reader.count)
-                if is_known and (feed is None or not (may_be_stale and feed.has_changed(reader))):
+                if is_known and feed is not None and not feed.has_other_sizes(reader):
                     return feed
                 first = survey.look(reader)
             except Exception:  # Its keys are no numbers, or the job is about to meet the same error.
@@ -125,30 +130,22 @@ class Loaders(events.Listener):
                 feed.samples_seen,
                 feed.count,
                 is_partial,
-                feed.is_uniform,
+                feed.is_uniform and not (feed.values_are_read or self.models_read_values),
                 draws,
             )
 
-    def sum_up(self, saw_whole_run: bool, values_matter: bool) -> tuple[int, int] | None:
+    def sum_up(self, saw_whole_run: bool) -> tuple[int | None, int | None]:
         """The samples that were seen, and all that there are. Says what the others could change."""
         for key in list(self._feeds):
             self._retire(key)
         counts = list(self._counts.values())
-        if not counts:
-            return None
         seen, total = sum(count[0] for count in counts), sum(count[1] for count in counts)
         partial = [count for count in counts if count[2] or (count[0] < count[1] and not saw_whole_run)]
-        if any(values_matter or not count[3] for count in partial):
+        if any(not count[3] for count in partial):
             channel.caveat("data-unseen", seen=f"{seen:,}", total=f"{total:,}")
-        elif partial:
-            channel.caveat("data-sampled", seen=f"{seen:,}", total=f"{total:,}")
         if draws := sum(count[4] for count in counts):
             channel.caveat("random-sizes", draws=f"{draws:,}")
-        return seen, total
-
-
-def _fields(batch: Outline) -> int:
-    return hash(tuple(batch.traits.items()))
+        return seen + self._streamed or None, None if self._streamed else total or None
 
 
 def _reference(dataset: Any, keeps: bool) -> Callable[[], Any]:
@@ -164,46 +161,45 @@ class _Fetcher:
         # The loader may keep its iterator.
         self._loader = weakref.proxy(loader) if loader.persistent_workers else loader
         self._batches = length(loader) or -(-reader.count // (loader.batch_size or 1))
-        self._fetched = 0
+        self._fetched, self._reads = 0, reads.by_own_lines
 
     def fetch(self, indices: Any) -> Any:
         loaders, position = self._loaders, self._fetched % self._batches
         # A loader may go from one epoch to the next with the same iterator.
-        may_be_stale = self._fetched > 0 and position % _BATCHES_BETWEEN_CHECKS == 0
+        feed = loaders.feed(self._reader, self._loader, is_new_pass=self._fetched > 0 and not position)
         self._fetched += 1
-        feed = loaders.feed(self._reader, self._loader, True) if may_be_stale else self._feed()
         indices = _plain(indices, self._reader.count) or indices
         if feed is None or type(indices) is not list or type(indices[0]) is not int:
-            loaders.charge(len(indices) * (feed.look.cost if feed else 1))
+            loaders.follower.charge(len(indices) * (feed.look.cost if feed else 1), False)
             return self._reader.batch(indices)
-        loaders.charge(len(indices) / 20)
+        feed.values_are_read |= reads.by_own_lines > self._reads
+        loaders.follower.charge(len(indices) / 200, False)
         indices = feed.without_outliers(indices)
         chosen = self._worst_in_place_of(feed, indices, position) if feed.columns else None
         loaders.in_flight = [loaders.in_flight[1], feed.largest_among(chosen or indices)]
         batch = self._usual(feed, indices) if chosen is None else self._worst(feed, chosen)
-        feed.fields = feed.fields or _fields(Outline(batch))
+        self._reads = reads.by_own_lines
         return batch
 
-    def _feed(self) -> Feed | None:
-        if self._fetched == 1 or not self._loaders.serves(self._reader.dataset):
-            return self._loaders.feed(self._reader, self._loader, False)
-        return self._loaders._feeds[id(self._reader.dataset)][1]
-
     def _usual(self, feed: Feed, indices: list[int]) -> Any:
-        effort, is_whole = self._loaders.effort, self._loaders.is_whole
-        is_first_pass = feed.samples_read < feed.count and feed.count * feed.look.cost < _FIRST_PASS * effort
-        may_read = feed.work < (_READING if is_whole else _READING_IF_SHORT) * effort or (
-            is_whole and is_first_pass
-        )
-        profile = feed.profile(indices)
+        loaders = self._loaders
+        if feed.values_are_read or loaders.models_read_values or feed.batches_read < _FIRST_BATCHES:
+            budget = _READING_FOR_VALUES if loaders.is_whole else _READING_IF_SHORT
+        else:
+            budget = 0 if feed.is_uniform or not loaders.is_whole else _READING
+        if feed.columns and loaders.follower.share_run > _SHARE_FOR_NEW_SIZES * loaders.is_whole:
+            budget = 0
+        profile, may_read = feed.profile(indices), feed.work < budget * loaders.effort
         if not may_read:
             batch = feed.stand_in(len(indices), profile)
             if batch is not None:
                 feed.stood_in = True
                 return batch
-            self._loaders.charge(len(indices) * feed.look.cost)
+            loaders.follower.charge(len(indices) * feed.look.cost, False)
         feed.note_read(indices)
-        return feed.keep(self._reader.batch(indices), len(indices), profile, always=False)
+        return feed.keep(
+            self._reader, self._reader.batch(indices), len(indices), profile, always=not may_read
+        )
 
     def _worst(self, feed: Feed, draws: list[int]) -> Any:
         profile = worst.profile(feed.columns, draws)
@@ -212,7 +208,7 @@ class _Fetcher:
             return batch
         feed.note_read(draws)
         batch = self._reader.batch_of_draws(draws) if feed.look.is_random else self._reader.batch(draws)
-        return feed.keep(batch, len(draws), profile, always=True)
+        return feed.keep(self._reader, batch, len(draws), profile, always=True)
 
     def _worst_in_place_of(self, feed: Feed, indices: list[int], position: int) -> list[int] | None:
         """Early, again once the optimizer has its state, and at the end, when most has piled up."""
@@ -241,7 +237,9 @@ class _Fetcher:
             is_subset = type(inner).__name__ == "SubsetRandomSampler" and isinstance(sampler, BatchSampler)
             pool = [draw for draw in feed.measured if not is_subset or draw % feed.count in drawn]
             pool = feed.without_outliers(pool)
-            batches = self._batches * _EPOCHS_ASSUMED
+            batches = self._batches * math.prod(
+                loop.turns or _EPOCHS_ASSUMED for loop in loops.enclosing(USER) or [loops.UNKNOWN]
+            )
             return [worst.of_shuffling(feed.columns, pool, min(lengths), batches)] if pool else []
         # A whole trial comes to each batch of a fixed order by itself.
         is_reached = self._loaders.is_whole and self._batches <= _BATCHES_IN_REACH * self._loaders.effort

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
+from ..calls.reach import Reach
 from ..core.calls import Count
 from ..outline import Outline
 from ..trial import seeds
@@ -17,6 +19,8 @@ _CALLS_PER_UNIT = 20
 _BYTES_PER_UNIT = 20_000
 # Decoding takes about this many times longer than copying the result.
 _DECODING = 8
+# A longer container holds samples, and its ends stand for it.
+_MOST_SETTINGS = 128
 
 
 class Reader:
@@ -31,6 +35,10 @@ class Reader:
             self._worker = worker.WorkerInfo(
                 id=0, num_workers=loader.num_workers, seed=0, dataset=self.dataset
             )
+
+    def state(self) -> int | None:
+        """A digest of all that the data set and the collation could read."""
+        return _reach().digest((), (self.dataset, self._collate))[0]
 
     def start_worker(self) -> None:
         if self._worker is not None and self._start is not None:
@@ -89,6 +97,11 @@ class Reader:
             return action(argument)
         finally:
             worker._worker_info = before
+
+
+@functools.cache
+def _reach() -> Reach:
+    return Reach(_MOST_SETTINGS)
 
 
 def _reads() -> int:

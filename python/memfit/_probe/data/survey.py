@@ -17,7 +17,7 @@ from ..integrations import datasets
 from ..outline import Outline, Path
 from .reader import Reader
 
-# In the units of `follow.bounds`: for one data set, and for all of a run.
+# In the units of the follower's bounds: for one data set, and for all of a run.
 _MOST_WORK = 500_000
 _MOST_WORK_IN_ALL = 1_000_000
 # Files that are slow to decode get this share, if they all turn out the same size.
@@ -36,6 +36,8 @@ class Survey(NamedTuple):
     measured: Sequence[int]
     # The sizes that vary, the most uneven first, by draw. What was not measured has 0.
     columns: list[Sequence[int]]
+    # The sizes of a few draws, the largest among them, which tell whether it still holds.
+    checks: dict[int, dict[Path, int]]
     work: float = 0
 
 
@@ -65,6 +67,10 @@ def look(reader: Reader) -> Look:
     return Look(sizes, is_random, False, is_all_tensors, reader.cost(indices[-1]))
 
 
+def holds(reader: Reader, checks: dict[int, dict[Path, int]]) -> bool:
+    return all(reader.measure(draw).sizes == sizes for draw, sizes in checks.items())
+
+
 class Surveyor:
     def __init__(self, effort: float) -> None:
         self._effort, self._left = effort, _MOST_WORK_IN_ALL * effort
@@ -76,11 +82,17 @@ class Surveyor:
         name = hashlib.sha256(f"{identity} {self._alike[identity]}".encode()).hexdigest()[:16]
         # The folders of a search's runs lie side by side.
         path = channel.path(os.path.join(os.pardir, f"survey-{name}.pickle"))
+        found = None
         if os.path.exists(path):
             with open(path, "rb") as file:
                 found = Survey(*pickle.load(file))
-        else:
+        # The size that is searched for may be the length at which samples are cut.
+        if found is None or not holds(reader, found.checks):
             found = _measure(reader, first, min(_MOST_WORK * self._effort, self._left))
+            largest = [max(found.measured, key=column.__getitem__) for column in found.columns]
+            found.checks.update(
+                {it: reader.measure(it).sizes for it in (*found.measured[:_PROBES], *largest)}
+            )
             with open(f"{path}.{os.getpid()}", "wb") as unfinished:
                 pickle.dump(tuple(found), unfinished)
             os.replace(unfinished.name, path)
@@ -91,10 +103,10 @@ class Surveyor:
 def _measure(reader: Reader, first: Look, budget: float) -> Survey:
     count = reader.count
     if count > _MOST_SAMPLES:
-        return Survey([], [])
+        return Survey([], [], {})
     lists, texts = datasets.lengths(reader.dataset)
     if lists and not texts and not first.is_random:
-        return Survey(range(count), _varying(lists, range(count)))
+        return Survey(range(count), _varying(lists, range(count)), {})
     again = min(count * _MOST_ROUNDS, int(budget * _SHARE_FOR_DRAWS / first.cost)) if first.is_random else 0
     draws = max(count, again)
     affordable = min(draws, max(int(budget / first.cost), _PROBES))
@@ -116,7 +128,7 @@ def _measure(reader: Reader, first: Look, budget: float) -> Survey:
                 columns[path] = array.array("I", bytes(4 * (count + len(later))))
             columns[path][draw] = min(size, 0xFFFFFFFF)
         measured.append(draw)
-    return Survey(measured, _varying(list(columns.values()), measured), len(measured) * first.cost)
+    return Survey(measured, _varying(list(columns.values()), measured), {}, len(measured) * first.cost)
 
 
 def _varying(columns: list[Sequence[int]], measured: Sequence[int]) -> list[Sequence[int]]:

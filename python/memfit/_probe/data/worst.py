@@ -1,4 +1,4 @@
-"""Picks the samples of the costliest batches, given the sizes of each sample. Nothing here touches torch.
+"""Picks the samples of the costliest batches, given the sizes of each sample.
 
 A *column* holds one size of every sample, such as its length. Padding follows a column's largest
 value in the batch, and boxes or nodes follow its sum.
@@ -11,11 +11,14 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+import torch
+
 Column = Sequence[int]
 Batch = list[int]
 
 # The chance, by a bound that errs on the safe side, that some batch of a shuffled run has a larger sum.
 _RISK = 0.02
+_MOST_SIMULATED = 5_000_000
 _SHARES_LEFT_OUT = (0.001, 0.01)
 _CLEARLY_LARGER = 1.2
 
@@ -46,13 +49,26 @@ def of_shuffling(columns: Sequence[Column], pool: Sequence[int], size: int, batc
     rest = sorted((sample for sample in pool if sample not in largest), key=main.__getitem__) or largest
     wanted = size - len(largest)
     rest *= -(-wanted // len(rest)) or 1
-    missing = sum_bound(Counter(map(main.__getitem__, pool)), size, batches) - sum(main[it] for it in largest)
+    missing = _largest_sum([main[it] for it in pool], size, batches) - sum(main[it] for it in largest)
     # The least run of neighbours in size that makes up the sum.
     start, total = 0, sum(main[sample] for sample in rest[:wanted])
     while total < missing and start + wanted < len(rest):
         total += main[rest[start + wanted]] - main[rest[start]]
         start += 1
     return largest + rest[start : start + wanted]
+
+
+def _largest_sum(sizes: list[int], size: int, batches: int) -> float:
+    """A short run is simply shuffled so often that the risk is met. The bound is loose where a few samples are huge."""
+    if size > len(sizes) or batches * size / _RISK > _MOST_SIMULATED:
+        return sum_bound(Counter(sizes), size, batches)
+    values, per_epoch = torch.tensor(sizes, device="cpu"), len(sizes) // size
+    generator = torch.Generator("cpu").manual_seed(0)
+    orders = (
+        torch.randperm(len(sizes), generator=generator, device="cpu")
+        for _ in range(math.ceil(batches / per_epoch / _RISK))
+    )
+    return max(int(values[order[: per_epoch * size]].view(-1, size).sum(1).max()) for order in orders)
 
 
 def sum_bound(counts: Counter[int], size: int, batches: int) -> float:

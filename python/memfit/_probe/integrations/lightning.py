@@ -9,7 +9,7 @@ from ..trial import cycle
 
 
 def never_stop_early(callbacks: Any) -> None:
-    cycle.silence_when_following(callbacks.EarlyStopping, "_run_early_stopping_check")
+    cycle.silence_in_trials(callbacks.EarlyStopping, "_run_early_stopping_check")
 
 
 def shorten_epochs(module: Any) -> None:
@@ -23,7 +23,7 @@ def shorten_epochs(module: Any) -> None:
         if cycle.progress().steps_wanted is not None:
             with stepping_aside(module.__name__, "shortens epochs"):
                 wrap(trainer.fit_loop, "setup_data", set_up_data)
-                if cycle.progress().cuts_training() and trainer.check_val_every_n_epoch is not None:
+                if cycle.progress().cuts_training and trainer.check_val_every_n_epoch is not None:
                     trainer.check_val_every_n_epoch = 1
         return original(trainer, *args, **kwargs)
 
@@ -35,11 +35,11 @@ def _shorten(trainer: Any) -> None:
     if progress.planned_steps is None:
         planned = trainer.estimated_stepping_batches
         progress.planned_steps = progress.steps + int(planned) if 0 < planned < math.inf else 0
-    if not progress.cuts_training():
+    if not progress.cuts_training:
         return
     batches = progress.steps_per_pass(accumulation) * accumulation
     if loop.max_batches > batches:
         loop.max_batches = batches
-        progress.note_cut("training")
+        cycle.note_cut("training")
     if trainer.val_check_batch is not None:
         trainer.val_check_batch = min(trainer.val_check_batch, loop.max_batches)

@@ -31,7 +31,7 @@ def load_from_configs(modeling: Any) -> None:
 
 
 def never_stop_early(callbacks: Any) -> None:
-    cycle.silence_when_following(callbacks.EarlyStoppingCallback, "on_evaluate")
+    cycle.silence_in_trials(callbacks.EarlyStoppingCallback, "on_evaluate")
 
 
 def evaluate_early(module: Any) -> None:
@@ -50,7 +50,7 @@ def evaluate_early(module: Any) -> None:
     def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         with stepping_aside(module.__name__, "brings evaluation forward"):
             strategy = getattr(trainer.args, "eval_strategy", None) or trainer.args.evaluation_strategy
-            if cycle.progress().cuts_training() and strategy != "no":
+            if cycle.progress().cuts_training and strategy != "no":
                 trainer.add_callback(EvaluateEarly())
             trainer.add_callback(Plan())
         return original(trainer, *args, **kwargs)

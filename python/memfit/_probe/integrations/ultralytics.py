@@ -6,4 +6,4 @@ from ..trial import cycle
 
 
 def never_stop_early(utils: Any) -> None:
-    cycle.silence_when_following(utils.EarlyStopping, "__call__")
+    cycle.silence_in_trials(utils.EarlyStopping, "__call__")

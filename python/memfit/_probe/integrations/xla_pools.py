@@ -98,7 +98,6 @@ def _report(stopped: bool) -> None:
             "samples_total": None,
         },
         followed=False,
-        is_as_good_as_first=False,
         shapes_varied=False,
         # A pool asks for less and less until the card agrees, so a refusal is no failure.
         watches_out_of_memory=True,

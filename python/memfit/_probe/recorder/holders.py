@@ -14,10 +14,10 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ..core.users_code import LIBRARY, USER, frames, origin
+from ..core.users_code import LIBRARY, USER, frames, is_users, origin, variables
 from . import roles
 from .journal import BUFFER, PARAMETER
-from .references import CACHED_FUNCTION, Reference, attributes, is_leaf, is_users_module, variables
+from .references import CACHED_FUNCTION, Reference, attributes, is_leaf
 
 
 class Node:
@@ -107,7 +107,7 @@ class Walk:
 def users_globals(running: list[types.FrameType]) -> Iterator[Reference]:
     spaces = {id(frame.f_globals): ("", frame.f_globals) for frame in running if _origin(frame) == USER}
     for name, module in list(sys.modules.items()):
-        if is_users_module(name, module):
+        if is_users(module):
             # multiprocessing gives the script a second name.
             prefix = "" if module is sys.modules.get("__main__") else f"{name}."
             spaces[id(attributes(module))] = (prefix, attributes(module))

@@ -12,7 +12,6 @@ import gc
 import inspect
 import itertools
 import json
-import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -22,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..core.users_code import OWN, USER, origin
+from ..core.users_code import OWN, is_users, origin, variables
 from ..data.loaders import Loaders
 from ..trial.passes import Delegate
 
@@ -44,18 +43,6 @@ def is_leaf(value: Any) -> bool:
     return kind in _PLAIN or issubclass(kind, _OPAQUE)
 
 
-def variables(frame: types.FrameType) -> list[tuple[str, Any]]:
-    """A frame's locals, read without prolonging their lives."""
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return list(frame.f_locals.items())
-    snapshot = frame.f_locals
-    items = list(snapshot.items())
-    # Before Python 3.13 the frame keeps this copy. One more reference is the job's own `locals()`.
-    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
-        snapshot.clear()
-    return items
-
-
 def attributes(value: Any) -> dict[Any, Any]:
     try:
         found = object.__getattribute__(value, "__dict__")
@@ -67,7 +54,7 @@ def attributes(value: Any) -> dict[Any, Any]:
 def references(value: Any) -> Iterator[Reference]:
     kind = type(value)
     if issubclass(kind, type):
-        if _is_users_class(value):
+        if is_users(value):
             yield from ((f"={value.__name__}.{name}", item) for name, item in list(vars(value).items()))
         return
     if issubclass(kind, Delegate):
@@ -147,7 +134,7 @@ def _fields(value: Any) -> Iterator[Reference]:
     for name, slot in _slots(type(value)):
         with contextlib.suppress(AttributeError):
             yield f".{name}", slot.__get__(value)
-    if _is_users_class(type(value)):
+    if is_users(type(value)):
         yield "", type(value)
 
 
@@ -167,16 +154,6 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
         return _slots_by_name(kind)
     except TypeError:  # Its metaclass makes it unhashable.
         return []
-
-
-def _is_users_class(kind: type) -> bool:
-    name = vars(kind).get("__module__")
-    return type(name) is str and is_users_module(name, sys.modules.get(name))
-
-
-def is_users_module(name: str, module: Any) -> bool:
-    file = attributes(module).get("__file__")
-    return name == "__main__" or (type(file) is str and file.endswith(".py") and origin(file) == USER)
 
 
 def _may_hold_tensors(items: Iterable[Any], count: int) -> bool:

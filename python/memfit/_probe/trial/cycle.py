@@ -1,9 +1,10 @@
-"""Tells `Progress` what the job does, stops a short trial that has seen enough, and sums the run up."""
+"""Starts a trial's follower, tells it what the job does, and sums the run up for the launcher."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -12,37 +13,44 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from .. import allocator, events
 from ..allocator import host
-from ..core import channel, ending
+from ..calls import shortcuts
+from ..calls.listener import Calls
+from ..core import channel, ending, native
 from ..core.patches import wrap
+from ..learning import pace
 from ..tensors import tensors_within
 from . import requests
-from .growth import Growth
+from .course import Course
 from .passes import WatchedPass, length
-from .peak import Peak
-from .progress import Progress
 from .swallowed import Swallowed
 
-if TYPE_CHECKING:
-    from ..follow.course import Course
-
+# In the units of the follower's bounds.
+_WORK_OF_A_PASS = 200
 _cycle: Cycle | None = None
 
 
-def progress() -> Progress:
+def progress() -> Any:
+    """The native follower, whose attributes count what the job has done."""
     assert _cycle is not None
-    return _cycle.progress
+    return _cycle.follower
 
 
-def silence_when_following(owner: Any, name: str) -> None:
-    """For a library's early stopping. A dry run's losses never improve, and a real run's may."""
+def note_cut(loader: str) -> None:
+    """Tells the launcher at once, which tries again without cuts if the job then fails."""
+    progress().note_cut()
+    channel.send_once("cut", loader=loader)
+
+
+def silence_in_trials(owner: Any, name: str) -> None:
+    """For a library's early stopping, whose score may be one that the job computes in NumPy, and so stays flat."""
 
     def check(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return None if _cycle is not None and _cycle.course is not None else original(*args, **kwargs)
+        return None if channel.setting("trial") else original(*args, **kwargs)
 
     wrap(owner, name, check)
 
 
-def install() -> Cycle:
+def install() -> None:
     global _cycle
     cycle = _cycle = Cycle()
     events.subscribe(cycle)
@@ -51,33 +59,42 @@ def install() -> Cycle:
     # A warm parent installs the hooks before it knows its trials.
     channel.on_connect(cycle.begin)
     allocator.when_cuda_starts(cycle.on_cuda_start)
-    return cycle
 
 
 class Cycle(events.Listener):
     def __init__(self) -> None:
-        self._step_growth = Growth()
         self._largest_batches: dict[int, int] = {}
-        self._drawn = 1
+        self._shapes: dict[Any, set[Any]] = {}
+        self._drawn, self._shapes_varied = 1, False
         self.begin()
 
     def begin(self) -> None:
-        self.progress = Progress(channel.setting("trial"))
-        self.peak = Peak(self.progress)
-        # Set in a trial that follows the run. It then decides when to stop.
-        self.course: Course | None = None
-        self._is_trial = channel.setting("trial") is not None
+        trial = channel.setting("trial")
+        follower = self.follower = native.module().Follower(json.dumps(trial))
+        self._course = Course(follower, trial) if trial else None
+        self._is_followed = bool(trial and trial["follow"])
+        if self._course is not None:
+            may_skip = self._is_followed and trial["follow"]["skips"]
+            # The others have then counted an event before it is decided.
+            calls = Calls(self._course, may_skip)
+            events.subscribe(calls, hears_last=True)
+            if self._course.loaders is not None:
+                events.subscribe(self._course.loaders)
+                self._course.reasons.sample = self._course.loaders.largest_in_flight
+            if may_skip:
+                shortcuts.install(follower, calls.after_clearing)
 
     def on_cuda_start(self) -> None:
-        if self._is_trial:
+        if self._course is not None:
             if not channel.setting("explain"):
-                requests.record(self.progress)
+                requests.record()
             allocator.on_out_of_memory(self._run_out)
 
     def _run_out(self, requested_bytes: int) -> None:
+        assert self._course is not None
         ending.begin_running_out()
-        at = self.peak.here(events.in_backward())
-        grew, count = (self.course.pace.grows, self.course.pace.events) if self.course else (False, None)
+        at, grew = self._course.reasons.here(events.in_backward()), bool(self.follower.growth(True))
+        count = self.follower.events if self._is_followed else None
         ending.stop(
             "out-of-memory",
             requested_bytes=requested_bytes,
@@ -88,35 +105,20 @@ class Cycle(events.Listener):
         )
 
     def _end_phase(self) -> None:
-        allocator.check_refusals()
-        if self._is_trial and not self.progress.is_skipping:
-            self.peak.note(allocator.peak_bytes())
+        if not self.follower.is_skipping:
+            allocator.check_refusals()
+            if self._course is not None:
+                self._course.reasons.note_peak(allocator.peak_bytes())
 
     def before_model(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._end_phase()
-        current = self.progress
-        if self.course is not None:
-            current.on_forward(id(model), model.training, torch.is_grad_enabled())
-            return
-        will_be_cut = current.cuts == "all" and current.open_pass() is not None
-        if current.is_inference_loop():
-            has_cache = kwargs.get("past_key_values") is not None
-            current.pile_up.on_call(
-                id(model), allocator.live_bytes(), allocator.bytes_ever_requested(), has_cache
-            )
-            current.note_peak(allocator.peak_bytes())
-            if not will_be_cut and current.seen_enough_inference():
-                current.pile_up.warn()
-                _stop_in_loop()
-        shapes = tuple(
-            tuple(tensor.shape) for tensor in tensors_within((args, kwargs)) if not tensor.is_nested
-        )
-        current.on_forward(id(model), model.training, torch.is_grad_enabled())
-        current.note_shapes((id(model), model.training, torch.is_grad_enabled()), shapes)
-        if current.is_exploring() and not torch.is_grad_enabled() and not will_be_cut:
-            current.note_peak(allocator.peak_bytes())
-            if current.explored_in_vain():
-                _stop_in_loop()
+        call = (id(model), model.training, torch.is_grad_enabled())
+        self.follower.on_call(*call)
+        if not (self._is_followed or self._shapes_varied):
+            seen = self._shapes.setdefault(call, set())
+            seen.add(tuple(it.shape for it in tensors_within((args, kwargs)) if not it.is_nested))
+            # A short last batch differs in its first dimension alone, and is no larger than the rest.
+            self._shapes_varied = len(seen) > 2 or len({tuple(it[1:] for it in each) for each in seen}) > 1
 
     def after_model(self, model: Module) -> None:
         self._end_phase()
@@ -124,31 +126,26 @@ class Cycle(events.Listener):
     def before_backward(self, is_nested: bool) -> None:
         if not is_nested:
             self._end_phase()
-            if self.course is None and self.progress.seen_enough_training(evaluation_may_follow=False):
+            if self.follower.has_trained_enough(False):
                 ending.stop()
-            self.progress.on_backward()
-            self.peak.note_line()
+            self.follower.on_backward()
+            if self._course is not None:
+                pace.step()
 
     def after_backward(self, is_nested: bool) -> None:
         if not is_nested:
             self._end_phase()
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
-        self.progress.has_optimizer = True
+        self.follower.on_optimizer()
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        self.progress.phase = "the optimizer step"
+        self.follower.before_step()
 
     def after_step(self, optimizer: Optimizer, is_new_step: bool) -> None:
         self._end_phase()
-        current = self.progress
-        current.on_optimizer_step(is_new_step)
-        if self.course is not None:
-            return
-        if current.steps_wanted is not None and is_new_step:
-            self._step_growth.add(allocator.live_bytes())
-            current.note_peak(allocator.peak_bytes())
-        if current.seen_enough_training(evaluation_may_follow=True):
+        self.follower.after_step(is_new_step)
+        if self.follower.has_trained_enough(True):
             ending.stop()
 
     def drew_batch(self, dataset: object, samples: int) -> None:
@@ -158,59 +155,47 @@ class Cycle(events.Listener):
     def pass_began(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
         dataset, sampler = getattr(loader, "dataset", None), getattr(loader, "batch_sampler", None)
         samples = (isinstance(sampler, BatchSampler) and length(sampler.sampler)) or length(dataset)
-        stated_size, key = getattr(loader, "batch_size", None), id(dataset)
+        stated_size, loaders = getattr(loader, "batch_size", None), self._course and self._course.loaders
+        self.follower.charge(_WORK_OF_A_PASS, False)
 
         def announce() -> None:
-            if samples and (batch_size := stated_size or self._largest_batches.get(key)):
+            if samples and (batch_size := stated_size or self._largest_batches.get(id(dataset))):
                 channel.send_once("training-data", samples=samples, batch_size=batch_size)
 
-        def on_batch(batch: Any, growth: Growth | None) -> None:
-            if self.course is not None:
-                self.course.on_batch(dataset, batch, self._drawn)
-            elif growth is not None:
-                growth.add(allocator.live_bytes())
+        def on_batch(batch: Any) -> None:
+            if loaders and not loaders.serves(dataset):
+                loaders.note_streamed(batch, self._drawn)
 
-        if self.course is not None:
-            batches = self.course.on_pass(loader, batches)
-        return WatchedPass(batches, length(loader), self.progress, on_batch, announce)
+        return WatchedPass(batches, length(loader), self.follower, (on_batch, announce, note_cut))
 
     def send_summary(self, stopped: bool) -> None:
         if not allocator.in_use():
             return
-        current = self.progress
-        self._step_growth.warn("step")
+        follower, course = self.follower, self._course
         if allocator.on_host():
             host.say_what_is_outside()
-        if self._is_trial:
-            self.peak.note(allocator.peak_bytes())
-        ended = not stopped and not current.was_cut
-        reach = {"whole_run": ended, "total_steps": current.steps if ended else current.planned_steps or None}
-        horizon, is_as_good_as_first = current.horizon_for_later_trials(stopped), False
-        if self.course is not None:
-            reach, horizon, is_as_good_as_first = self.course.sum_up(stopped)
+        if course is not None:
+            course.reasons.note_peak(allocator.peak_bytes())
+        reach = (
+            course.sum_up(stopped) if course else {"whole_run": not stopped, "total_steps": follower.steps}
+        )
         channel.send(
             "summary",
             peaks=allocator.peaks(),
             coverage={
-                "optimizer_steps": current.optimizer_steps,
-                "saw_evaluation": current.saw_evaluation,
-                "completed": ended and not (self.course and self.course.pace.skipped),
-                "skipped_steps": current.skipped_steps,
+                "optimizer_steps": follower.optimizer_steps,
+                "saw_evaluation": follower.saw_evaluation,
+                "completed": reach["whole_run"] and not follower.has_skipped,
+                "skipped_steps": follower.skipped_steps,
                 "whole_run": reach["whole_run"],
                 "total_steps": reach["total_steps"],
                 "samples_seen": reach.get("samples_seen"),
                 "samples_total": reach.get("samples_total"),
             },
-            peak_at=self.peak.at,
-            horizon=horizon,
-            followed=self.course is not None,
-            is_as_good_as_first=is_as_good_as_first,
-            shapes_varied=current.shapes_varied,
+            peak_at=course and course.reasons.peak_at,
+            horizon=follower.horizon(stopped, self._shapes_varied),
+            followed=self._is_followed,
+            shapes_varied=self._shapes_varied,
             watches_out_of_memory=allocator.watches_out_of_memory(),
         )
         allocator.check_refusals()
-
-
-def _stop_in_loop() -> None:
-    channel.caveat("stopped-early")
-    ending.stop()

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-from .growth import Growth
-from .progress import Pass, Progress
 
 
 class Delegate:
@@ -29,54 +26,37 @@ class Delegate:
 
 
 class WatchedPass(Delegate):
-    """`on_training` is called once the pass is known to train."""
+    """`callbacks` hear of each batch, that the pass has turned out to train, and that it is cut."""
 
-    def __init__(
-        self,
-        inner: Iterator[Any],
-        batches: int | None,
-        progress: Progress,
-        on_batch: Callable[[Any, Growth | None], None],
-        on_training: Callable[[], None],
-    ) -> None:
+    def __init__(self, inner: Iterator[Any], batches: int | None, follower: Any, callbacks: Any) -> None:
         super().__init__(inner)
-        self._progress, self._on_batch = progress, on_batch
-        self._on_training: Callable[[], None] | None = on_training
-        self._pass = Pass(progress, batches)
-        self._growth = Growth()
+        self._follower, self._number = follower, follower.begin_pass(batches)
+        self._on_batch, self._on_training, self._on_cut = callbacks
+        self._kind = "other"
 
     def __next__(self) -> Any:
-        self._note_purpose(at_end=False)
-        if self._pass.batches != self._pass.length and self._pass.should_end():
-            self._cut()
+        self._learn_purpose(is_at_end=False)
+        if self._follower.cuts_pass(self._number):
+            self._on_cut(self._kind)
+            # Dropping the real iterator shuts its workers down, as the end of an epoch would.
+            self._inner = iter(())
         try:
             batch = next(self._inner)
         except StopIteration:
-            self._note_purpose(at_end=True)
-            self._pass.is_open = False
+            self._learn_purpose(is_at_end=True)
+            self._follower.end_pass(self._number)
             raise
-        self._pass.batches += 1
-        is_watched = not self._pass.trains and self._progress.steps_wanted is not None
-        self._on_batch(batch, self._growth if is_watched else None)
+        self._follower.count_batch(self._number)
+        self._on_batch(batch)
         return batch
 
-    def _note_purpose(self, at_end: bool) -> None:
-        if not self._pass.is_open:
-            return
-        if self._pass.evaluates(at_end):
-            self._progress.on_evaluation()
-        if self._pass.trains:
-            announce, self._on_training = self._on_training, None
-            if announce:
-                self._pass.count_as_epoch()
-                announce()
+    def _learn_purpose(self, is_at_end: bool) -> None:
+        if self._follower.learn_purpose(self._number, is_at_end):
+            self._kind = "training"
+            self._on_training()
 
-    def _cut(self) -> None:
-        if self._pass.is_open:
-            self._progress.note_cut("training" if self._pass.trains else "other")
-            self._growth.warn("batch of a pass that was cut short")
-        # Dropping the real iterator shuts its workers down, as the end of an epoch would.
-        self._inner = iter(())
+    def __del__(self) -> None:
+        self._follower.end_pass(self._number)
 
 
 def length(sized: Any) -> int | None:

@@ -1,4 +1,7 @@
-"""Saves a trial's allocations, from which the search forecasts other batch sizes."""
+"""Saves a trial's allocations, from which the search forecasts other batch sizes.
+
+Skipped steps are left out, but for what they leave behind, so that long runs line up with short ones.
+"""
 
 from __future__ import annotations
 
@@ -13,86 +16,155 @@ from .. import allocator, events, pool
 from ..allocator import history
 from ..core import channel, ending
 from ..recorder.garbage import without_collecting
-from .progress import Progress
 
 _ACTIONS = {"alloc": 0, "free_completed": 1, "segment_free": 2, "segment_unmap": 2, "segment_map": 3}
 _NAMES = {number: name for name, number in history.ACTIONS.items()}
 _CALLS_BETWEEN_LOOKS = 64
-_ALLOCATIONS_PER_DRAIN = 100_000
+_ALLOCATIONS_PER_DRAIN = 50_000
+# Reading an event or a block takes longer than making it, so the record ends after this many.
+_MOST_READ = 500_000
+_EVENTS_WHILE_PAUSED = 4096
+# Smaller ones have segments of their own, and each of those is 2 MiB.
+_LARGEST_SMALL_BLOCK = 1 << 20
+_BLOCKS_PER_UNIT = 4
+# A record that has ended forecasts well enough, unless the peak has since risen by more than this.
+_STALE = 1.02
+
+_requests: _Requests | None = None
 
 
-def record(progress: Progress) -> None:
+def record() -> None:
+    global _requests
     if allocator.watches_out_of_memory():
-        requests = _Requests(progress)
+        requests = _requests = _Requests()
         ending.before_end(lambda _stopped: requests.save())
         if not allocator.on_pool():
             events.subscribe(requests)
 
 
-class _Requests(events.Listener):
-    """What a skipped step takes and gives back is left out, so that long runs line up with short ones."""
+def pause() -> None:
+    if _requests is not None:
+        without_collecting(_requests.pause)
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        # Action, address, size and stream of each event. None once there are too many.
-        self._words: array.array[int] | None = array.array("Q")
-        self._source: history.History = history.CudaHistory()
+
+def resume() -> None:
+    if _requests is not None:
+        without_collecting(_requests.resume)
+
+
+def layout() -> tuple[int, float] | None:
+    """A digest of where the large blocks lie, and the work of reading that."""
+    return None if _requests is None else without_collecting(_requests.layout)
+
+
+def latest(count: int) -> list[tuple[int, int, int | None]]:
+    """Those of the last `count` allocations that were freed again. Each comes as its device, address and size,
+    and then with no size."""
+    words = _requests.source.drain(_EVENTS_WHILE_PAUSED) if _requests and _requests.is_paused else ()
+    found: list[tuple[int, int, int | None]] = []
+    freed: dict[int, int] = {}
+    for head, address, size, _ in reversed(list(zip(*[iter(words)] * 4))):
+        if head & 0xFF == history.FREE and count > 0:
+            freed[address] = len(found)
+            found.append((head >> 8, address, None))
+        elif head & 0xFF == history.ALLOCATE:
+            count -= 1
+            found += (
+                [(head >> 8, address, size)] if count >= 0 and freed.pop(address, None) is not None else []
+            )
+    of_earlier_blocks = set(freed.values())
+    return [event for place, event in enumerate(found) if place not in of_earlier_blocks][::-1]
+
+
+class _Requests(events.Listener):
+    def __init__(self) -> None:
+        # Action, address, size and stream of each event, and the size and stream of each block in use.
+        self._words, self._live = array.array("Q"), dict[int, tuple[int, int]]()
+        self.source: Any = history.CudaHistory()
         if allocator.on_pool():
-            self._source = history.PoolHistory(allocator.fullest_device())
+            self.source = history.PoolHistory(allocator.fullest_device())
             for address, size, _ in pool.live_blocks(allocator.fullest_device()):
-                self._words.extend((_ACTIONS["alloc"], address, size, 0))
-        self._source.start()
-        self._calls = self._drained = 0
-        # The positions at which skipping began and ended, by turns.
-        self._switches: list[int] = []
-        self._position = 0
+                self._add([(_ACTIONS["alloc"], address, size, 0)])
+        self.source.start()
+        self._calls = self._drained = self._read = self._peak_at_the_end = 0
+        self.is_paused = False
 
     def after_model(self, model: Module) -> None:
         self._calls += 1
-        is_switch = self._progress.is_skipping != len(self._switches) % 2
-        if is_switch or self._calls % _CALLS_BETWEEN_LOOKS == 0:
-            position = self._source.position()
-            if is_switch:
-                self._switches.append(position if self._progress.is_skipping else self._progress.woke_at)
-            if self._words is not None and position - self._drained > _ALLOCATIONS_PER_DRAIN:
-                self._drained = position
-                without_collecting(self._drain)
+        if self.is_paused or self._calls % _CALLS_BETWEEN_LOOKS:
+            return
+        if (position := self.source.position()) - self._drained > _ALLOCATIONS_PER_DRAIN:
+            self._drained = position
+            pause()
+            resume()
 
-    def _drain(self) -> None:
-        drained, device = self._source.drain(), allocator.fullest_device()
-        if self._words is None or len(drained) >= 4 * history.MOST_EVENTS:
-            self._words = None
+    def pause(self) -> None:
+        if not self.is_paused:
+            self.is_paused = True
+            self._drain(_EVENTS_WHILE_PAUSED)
+            self._peak_at_the_end = allocator.peak_bytes()
+
+    def resume(self) -> None:
+        if self.is_paused and self._read < _MOST_READ:
+            self.is_paused = False
+            skipped, now = self.source.drain(), self.source.blocks(allocator.fullest_device())
+            gone = [(address, *block) for address, block in self._live.items() if now.get(address) != block]
+            come = [(address, *block) for address, block in now.items() if self._live.get(address) != block]
+            self._add(
+                [(_ACTIONS["free_completed"], *it) for it in gone] + [(_ACTIONS["alloc"], *it) for it in come]
+            )
+            self._read += len(skipped) // 4 + 2 * len(now) + _EVENTS_WHILE_PAUSED
+
+    def layout(self) -> tuple[int, float]:
+        self.source.drain(_EVENTS_WHILE_PAUSED) if self.is_paused else self._drain()
+        blocks = [self.source.blocks(device) for device in allocator.devices()]
+        large = [
+            (it, size) for each in blocks for it, (size, _) in each.items() if size > _LARGEST_SMALL_BLOCK
+        ]
+        if not self.is_paused and self._read > _MOST_READ:
+            self.pause()
+        return hash(tuple(large)), sum(map(len, blocks)) / _BLOCKS_PER_UNIT
+
+    def _drain(self, *most_events: int) -> None:
+        drained, device = self.source.drain(*most_events), allocator.fullest_device()
+        self._read += len(drained) // 4
+        if len(drained) >= 4 * history.MOST_EVENTS:
+            self._words = array.array("Q")
             return
         # A release just before a new segment may be the allocator's own, made because the card was full.
         was_full = device is not None and allocator.statistics(device, "num_alloc_retries")[0] > 0
         kept: list[Any] = []
-        passing: dict[int, int] = {}
-        switches = iter([*self._switches, 1 << 63])
-        switch, is_skipped = next(switches), False
         for head, *rest in zip(*[iter(drained)] * 4):
             action = _NAMES[head & 0xFF]
-            while action == "alloc" and self._position >= switch:
-                switch, is_skipped = next(switches), not is_skipped
-            self._position += action == "alloc"
             if device not in (None, head >> 8):
                 continue
-            if was_full and action in ("segment_alloc", "segment_map"):
-                while kept and kept[-1] and kept[-1][0] == _ACTIONS["segment_free"]:
-                    kept.pop()
-            if action == "free_completed" and rest[0] in passing:
-                kept[passing.pop(rest[0])] = ()
-            elif action in _ACTIONS:
-                if is_skipped and action == "alloc":
-                    passing[rest[0]] = len(kept)
+            while (
+                was_full
+                and action in ("segment_alloc", "segment_map")
+                and kept
+                and kept[-1][0] == _ACTIONS["segment_free"]
+            ):
+                kept.pop()
+            if action in _ACTIONS:
                 kept.append((_ACTIONS[action], *rest))
-        self._words.extend(word for event in kept for word in event)
-        if len(self._words) >= 4 * history.MOST_EVENTS:
-            self._words = None
+        self._add(kept)
+
+    def _add(self, new_events: list[Any]) -> None:
+        for action, address, size, stream in new_events:
+            if action == _ACTIONS["alloc"]:
+                self._live[address] = size, stream
+            elif action == _ACTIONS["free_completed"]:
+                self._live.pop(address, None)
+            self._words.extend((action, address, size, stream))
 
     def save(self) -> None:
-        if allocator.in_use() and self._words is not None:
+        if not allocator.in_use() or (
+            self._read >= _MOST_READ and allocator.peak_bytes() > self._peak_at_the_end * _STALE
+        ):
+            return
+        if not self.is_paused:
             self._drain()
-        if allocator.in_use() and self._words:
+        if self._words:
             name = f"requests-{os.getpid()}.bin"
             with open(channel.path(name), "wb") as file:
                 self._words.tofile(file)

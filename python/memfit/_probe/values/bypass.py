@@ -5,7 +5,8 @@ which operators never get values. In later ones those go straight to PyTorch, an
 guesses of their results when something looks at them.
 
 Only operators that return new floats qualify. So if a stretch takes a new path, the worst that comes of it
-is a guess in the place of a value, and a size that depends on that gets its caveat.
+is a guess in the place of a value, and a size that depends on that gets its caveat. In a backward pass, so do all
+that only PyTorch's own formulas call on floats, since nothing is sized by a gradient.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from __future__ import annotations
 import re
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from .. import events
+from ..core.users_code import LIBRARY, PLUMBING, USER, frames
 from ..tensors import tensors_within
 from . import limits, memory, storages
 from .guesses import is_positive
-from .operators import Operator
+from .operators import Operator, tensors_in
 
 _C: Any = torch._C
 _LAYERS = re.compile(
@@ -45,6 +47,18 @@ def _is_guessed(operator: Operator, args: tuple[Any, ...]) -> bool:
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     large = [tensor for tensor in tensors if tensor.numel() > limits.SMALL and tensor.is_floating_point()]
     return any(operator.is_costly or memory.trust(tensor) != memory.REAL for tensor in large)
+
+
+def is_of_a_formula() -> bool:
+    """With no Python above it, an operator in a backward pass is of no hook, custom function or checkpoint."""
+    frame = next(frames(USER, LIBRARY, PLUMBING), None)
+    return frame is None or frame.f_code.co_name == "_engine_run_backward"
+
+
+def _is_gradient(operator: Operator, args: tuple[Any, ...]) -> bool:
+    floats = [tensor for arg in args for tensor in tensors_in(arg) if tensor.is_floating_point()]
+    is_guessed = any(memory.trust(tensor) != memory.REAL for tensor in floats)
+    return is_guessed and not operator.is_read and is_of_a_formula()
 
 
 def _outline(tensor: torch.Tensor) -> Hashable:
@@ -73,7 +87,9 @@ class Bypass(events.Listener):
         self._overlay: Any = None
         self._opener: threading.Thread | None = None
         self._worker = 0
-        self._is_update = False
+        self._kind = ""
+        # Tells the native kernel the thread that is known, whether a lesson is being learnt, and how to blank.
+        self.tell: Callable[[int, bool, bool], None] = lambda *_: None
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     def before_model(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -106,6 +122,7 @@ class Bypass(events.Listener):
         overlay = self._overlay
         self._stretch = self._lesson = self._overlay = None
         self._worker = 0
+        self.tell(0, False, False)
         if overlay is not None:
             overlay.reset()
 
@@ -113,12 +130,18 @@ class Bypass(events.Listener):
         """Hears of each operator that comes to Python, if it is on CUDA or `qualifies`."""
         if self._worker != threading.get_ident():
             self._meet_thread()
+            self.tell(self._worker, self._lesson is not None, memory.blanks_lazily())
         lesson = self._lesson
-        if is_candidate and lesson is not None and lesson.get(operator.full_name, True):
-            if operator.name == _ITEM:
-                lesson[operator.full_name] = not on_cuda and self._is_update
-            elif on_cuda:
-                lesson[operator.full_name] = _is_guessed(operator, args)
+        if lesson is None or not lesson.get(operator.full_name, True):
+            return
+        if operator.name == _ITEM:
+            lesson[operator.full_name] = not on_cuda and self._kind == "update"
+        elif on_cuda and self._kind == "backward" and operator.full_name.startswith("aten::"):
+            lesson[operator.full_name] = _is_gradient(operator, args) or (
+                is_candidate and _is_guessed(operator, args)
+            )
+        elif on_cuda and is_candidate:
+            lesson[operator.full_name] = _is_guessed(operator, args)
 
     def _meet_thread(self) -> None:
         """Kernels are shared by all threads, so none is left out while another thread may want it."""
@@ -137,7 +160,7 @@ class Bypass(events.Listener):
             self._threads.add(thread)
 
     def _enter(self, kind: str, *details: Any) -> None:
-        self._is_update = kind == "update"
+        self._kind = kind
         signature: Hashable = (kind, *details)
         if len(self._lessons) > _MOST_SIGNATURES:
             self._lessons.clear()
@@ -149,8 +172,6 @@ class Bypass(events.Listener):
             self._calls.add(signature)
         elif kind == "backward":
             signature, self._calls = frozenset(self._calls), set()
-            if not signature:
-                return
         self._lesson = self._lessons.setdefault(signature, {})
         names = [name for name, is_needless in self._lesson.items() if is_needless]
         # Collectives write values that no operator shows, which `memory.settle` would take for stale ones.

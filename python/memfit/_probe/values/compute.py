@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..learning import pace
 from . import guesses, limits, memory, postponed
 from .memory import GUESSED, REAL
 from .operators import Call
@@ -45,9 +46,14 @@ def run(call: Call) -> Any:
             return result
         try:
             with memory.cpu_only():
-                return _compute(call, result, trust, targets, generator)
+                result = _compute(call, result, trust, targets, generator)
         except _CPU_REFUSALS:
-            pass
+            return guesses.fill(call, result, trust)
+        if trust != REAL and operator.name in guesses.ORDERS:
+            guesses.note_threshold(call, result)
+        elif trust != REAL and pace.steps and written:
+            guesses.improve(call, written)
+        return result
     return guesses.fill(call, result, trust)
 
 

@@ -11,6 +11,7 @@ import atexit
 import functools
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -19,8 +20,9 @@ from typing import Any, Optional, Protocol
 import torch
 
 from .. import events
+from ..core import native
 from ..core.imports import when_imported
-from . import bypass, deterministic, memory, offloaded, quick, storages
+from . import bypass, deterministic, limits, memory, offloaded, quick, reads, storages
 from .compute import run, settled
 from .operators import Call, Operator, past_the_probe
 from .rules import RULES
@@ -65,10 +67,40 @@ _libraries: dict[str, Any] = {}
 # An operator, the keys below this one, the dense backend, what performs a call, its short way,
 # and whether it may be bypassed.
 _Route = tuple[Operator, Any, Any, Callable[[Call], Any], Optional[quick.Way], bool]
-_routes: dict[tuple[str, int], _Route] = {}
 _observer: Observer | None = None
 _gives_values = False
 _bypass = bypass.Bypass()
+
+
+@functools.cache
+def _kernel_for(name: str) -> Any:
+    """The native kernel takes the short ways itself."""
+    return native.module().Kernel(name, _board())
+
+
+@functools.cache
+def _board() -> Any:
+    probe = {
+        "route": _route,
+        "long_way": _long_way,
+        "note": lambda route, args: _bypass.note(route[0], args, True, route[-1]),
+        "blank": memory.blank,
+        "make_guess": functools.partial(memory.set_trust, level=memory.GUESSED),
+        **memory.tables(),
+        "set_frame_compiler": _set_frame_compiler,
+        "has_function_mode": _C._is_torch_function_mode_enabled,
+        "thread": threading.get_ident,
+        "plain_types": (torch.Tensor, torch.nn.Parameter),
+        "dtypes": (torch.float32, torch.float64, torch.int64, torch.bool),
+        "small": limits.SMALL,
+    }
+    board = native.module().Switchboard(probe)
+    _bypass.tell, reads.on_trace, offloaded.on_depth = board.set_bypass, _refresh, _refresh
+    return board
+
+
+def _refresh() -> None:
+    _board().watch(_observer is not None or reads.trace is not None or offloaded.depth > 0)
 
 
 def observe(observer: Observer, backend: str) -> None:
@@ -78,6 +110,7 @@ def observe(observer: Observer, backend: str) -> None:
     """
     global _observer
     _observer = observer
+    _refresh()
     _bypass.end()
     for namespace in ("aten", "torchvision"):
         if namespace == "aten" or namespace in sys.modules:
@@ -93,6 +126,7 @@ def is_observed() -> bool:
 def stop_observing() -> None:
     global _observer
     _observer = None
+    _refresh()
     if not _gives_values:
         _stop()
 
@@ -100,7 +134,7 @@ def stop_observing() -> None:
 def start() -> None:
     global _gives_values
     _gives_values = True
-    _routes.clear()
+    _kernel_for.cache_clear()
     _intercept("aten", "CUDA")
     _libraries["aten"].impl("resize_", "BackendSelect", _resize_kernel, True)
     with warnings.catch_warnings():
@@ -134,20 +168,19 @@ def _intercept(namespace: str, backend: str) -> None:
     for name in names:
         prefix, _, overload = name.partition("::")
         if prefix == namespace and overload.partition(".")[0] not in _NO_ELEMENTS:
-            _libraries[namespace].impl(overload, "BackendSelect", functools.partial(_kernel, name), True)
+            _libraries[namespace].impl(overload, "BackendSelect", _kernel_for(name), True)
 
 
 def _hide_from_compiler(dynamo: ModuleType) -> None:
-    for function in (_kernel, _factory_kernel, _resize_kernel):
+    for function in (_factory_kernel, _resize_kernel):
         dynamo.eval_frame.skip_code(function.__code__)
 
 
 def _factory_kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Chooses the backend from the `device` argument, as the kernel that this replaces does."""
     backend = _C._dispatch_key_for_device(kwargs["device"].type if kwargs.get("device") else "cpu")
-    return _kernel(
-        f"aten::{name}", keys | _C.DispatchKeySet(getattr(_C.DispatchKey, backend)), *args, **kwargs
-    )
+    keys = keys | _C.DispatchKeySet(getattr(_C.DispatchKey, backend))
+    return _kernel_for(f"aten::{name}")(keys, *args, **kwargs)
 
 
 def _resize_kernel(keys: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,38 +199,39 @@ def _resize_kernel(keys: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any
         _set_frame_compiler(compiler)
 
 
-def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # In a compiled function's eager stretches, torch.compile would try to compile the probe.
-    compiler = _set_frame_compiler(None)
-    try:
-        route = _routes.get((name, keys.raw_repr())) or _route(name, keys)
-        operator, below, backend, perform, short_way, is_candidate = route
-        observer = _observer
-        with _C.DisableTorchFunction():
-            if offloaded.depth and backend is _CPU and offloaded.may_skip(operator):
-                return offloaded.launch(operator, below, args, kwargs)
-            if observer is None:
-                if is_candidate or backend is _CUDA:
-                    _bypass.note(operator, args, backend is _CUDA, is_candidate)
-                if short_way is not None:
-                    # With no Python above it, this is no hook, custom function or recomputed checkpoint.
-                    is_formula = operator.name in quick.OF_GRADIENTS and sys._getframe().f_back is None
-                    if is_formula and events.in_backward():
-                        short_way = quick.gradient
-                    return short_way(operator, below, args, kwargs)
-                if backend is _CPU and operator.name == "_foreach_add_":
-                    # An optimizer's counts. Each would come by here in turn.
-                    with past_the_probe(below):
-                        return operator.launch(below, args, kwargs)
-            if backend is not _CUDA and (observer is None or backend is not _CPU):
+def _long_way(route: _Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with _C.DisableTorchFunction():
+        result = _perform(route, args, kwargs)
+        if route[0].is_read or reads.trace is not None:
+            reads.note(route[0], args, kwargs, result)
+        return result
+
+
+def _perform(route: _Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    operator, below, backend, perform, short_way, is_candidate = route
+    observer = _observer
+    if offloaded.depth and backend is _CPU and offloaded.may_skip(operator):
+        return offloaded.launch(operator, below, args, kwargs)
+    if observer is None:
+        if is_candidate or backend is _CUDA:
+            _bypass.note(operator, args, backend is _CUDA, is_candidate)
+        if short_way is not None:
+            # With no Python above it, this is no hook, custom function or recomputed checkpoint.
+            is_formula = operator.name in quick.OF_GRADIENTS and bypass.is_of_a_formula()
+            if is_formula and events.in_backward():
+                short_way = quick.gradient
+            return short_way(operator, below, args, kwargs)
+        if backend is _CPU and operator.name == "_foreach_add_":
+            # An optimizer's counts. Each would come by here in turn.
+            with past_the_probe(below):
                 return operator.launch(below, args, kwargs)
-            call = settled(Call(operator, below, args, kwargs))
-            return perform(call) if observer is None else observer.around(call, perform, backend is _CUDA)
-    finally:
-        _set_frame_compiler(compiler)
+    if backend is not _CUDA and (observer is None or backend is not _CPU):
+        return operator.launch(below, args, kwargs)
+    call = settled(Call(operator, below, args, kwargs))
+    return perform(call) if observer is None else observer.around(call, perform, backend is _CUDA)
 
 
-def _route(name: str, keys: Any) -> _Route:
+def _route(name: str, keys: Any) -> dict[str, Any]:
     """Decides once what does not depend on the arguments."""
     operator, below = Operator(name), keys & _BELOW
     backend = next((key for key in (_CPU, _CUDA) if key == below.highestPriorityTypeId()), None)
@@ -205,5 +239,11 @@ def _route(name: str, keys: Any) -> _Route:
     perform = RULES.get(operator.name, run) if gets_values else Call.launch
     short_way = quick.way_for(operator) if gets_values else None
     is_candidate = bypass.qualifies(operator)
-    route = _routes[name, keys.raw_repr()] = (operator, below, backend, perform, short_way, is_candidate)
-    return route
+    return {
+        "whole": (operator, below, backend, perform, short_way, is_candidate),
+        "launch": functools.partial(operator.launch, below),
+        "passes": backend is not _CUDA
+        and not (is_candidate or operator.is_read or operator.name == "_foreach_add_"),
+        "places": operator.simple_places if gets_values and quick.gives_a_blank(operator) else [],
+        "arithmetic": operator.name if gets_values else "",
+    }

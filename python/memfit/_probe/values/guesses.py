@@ -12,7 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import limits, memory, postponed, samples, storages
+from .. import events
+from ..learning import pace
+from ..tensors import tensors_within
+from . import limits, memory, postponed, samples
 from .memory import ALL_SET, GUESSED, REAL, UNDECIDED
 from .operators import Call, tensors_in
 
@@ -21,10 +24,14 @@ CHOICES = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial"}
 # Scripts divide by these, take their logarithm, or check that probabilities add up.
 _POSITIVE = re.compile(r"^(nan)?(sum|mean)$|^(var|std)|_norm$|loss(?!.*backward)")
 _THRESHOLDS = {"gt", "ge"}
+ORDERS = ("gt", "ge", "lt", "le")
 _LOGICAL = {"all", "any", "copy_", "fill_"}
 # Special tokens lie at both ends of a vocabulary. No small multiple of this is near a whole number,
 # so a choice stays clear of them when beam search lays several vocabularies end to end.
 _FIRST_CHOICE = 0.382
+_THRESHOLD = object()
+# The fraction of a right prediction that earlier batches were owed.
+_hits_owed = 0.0
 
 
 def record(call: Call, tensor: Tensor, trust: int, is_fresh: bool) -> None:
@@ -64,7 +71,7 @@ def fill(call: Call, result: Any, trust: int) -> Any:
         _fill_small(written[0], count // max(written[0].numel(), 1))
     elif is_positive(name):
         for tensor in outputs:
-            _fill_small(tensor, 1)
+            _fill_small(tensor, pace.loss() if is_loss(name) and not tensor.dim() else 1)
     if sample is not None:
         samples.keep(written[0], sample)
     if name == "equal":
@@ -73,15 +80,79 @@ def fill(call: Call, result: Any, trust: int) -> Any:
 
 
 @functools.cache
+def is_loss(name: str) -> bool:
+    """Its guess falls as the job learns."""
+    return is_positive(name) and ("loss" in name or name == "mean")
+
+
+def improve(call: Call, written: list[Tensor]) -> None:
+    """Has a guess that was computed change as the job learns: a loss falls, and more predictions are right."""
+    name, first = call.operator.name, written[0]
+    if is_loss(name) and not first.dim() and first.is_floating_point():
+        with memory.cpu_only():
+            values = memory.view(call.reads[0])
+            is_score = (
+                name == "mean"
+                and values.numel() <= limits.SMALL
+                and values.any()
+                and values.eq(values != 0).all()
+            )
+        if not is_score:
+            _fill_small(first, pace.loss())
+    elif name == "eq" and _compares_with_labels(call) and first.is_contiguous():
+        global _hits_owed
+        hits, _hits_owed = divmod(_hits_owed + first.numel() * pace.share_right(), 1)
+        # Of each sample's several candidates, as `topk` gives, only the first can be right.
+        rows = (
+            len(first) if first.dim() == 2 and 0 in (*call.reads[0].stride(), *call.reads[1].stride()) else 1
+        )
+        with memory.cpu_only():
+            memory.view(first).view(-1).zero_()[: int(hits) // rows] = True
+
+
+def _compares_with_labels(call: Call) -> bool:
+    if len(call.reads) != 2 or call.reads[0].shape != call.reads[1].shape or not call.reads[0].dim():
+        return False
+    return memory.REAL in map(memory.trust, call.reads) and not events.in_model() and not call.overwrites
+
+
+def doubt(output: Any) -> None:
+    """A tiny model's results are computed, but with weights that do not learn as they would."""
+    for tensor in tensors_within(output) if pace.steps else ():
+        is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+        if (
+            is_dense
+            and tensor.is_cuda
+            and tensor.is_floating_point()
+            and tensor.numel()
+            and memory.trust(tensor) == REAL
+        ):
+            memory.set_trust(tensor, GUESSED)
+
+
+def note_threshold(call: Call, result: Tensor) -> None:
+    """Of one guessed number against a real one."""
+    trusts = [memory.trust(tensor) for tensor in call.reads]
+    numbers = [arg for arg in call.args if isinstance(arg, float)]
+    if result.numel() == 1 and len(trusts) - trusts.count(REAL) == 1 and all(map(math.isfinite, numbers)):
+        memory.notes[memory.address(result)] = _THRESHOLD
+
+
+def is_undecided(answer: Tensor) -> bool:
+    """Whether a test's answer rests on a guess against a threshold, which a run that learns may pass."""
+    return memory.trust(answer) == UNDECIDED or memory.notes.get(memory.address(answer)) is _THRESHOLD
+
+
+@functools.cache
 def is_positive(name: str) -> bool:
     return bool(_POSITIVE.search(name)) and not name.endswith(("batch_norm", "layer_norm", "group_norm"))
 
 
-def _fill_small(tensor: Tensor, value: int) -> None:
+def _fill_small(tensor: Tensor, value: float) -> None:
     if tensor.numel() <= limits.SMALL:
         with memory.cpu_only():
             memory.view(tensor).fill_(value)
-        storages.mark(tensor)
+        memory.set_trust(tensor, GUESSED)
 
 
 def _first_answer(call: Call) -> bool | None:

@@ -66,6 +66,21 @@ def trust(tensor: Tensor) -> int:
     return GUESSED if _is_unseen(tensor) else _trust.get(address(tensor), GUESSED)
 
 
+def tables() -> dict[str, Any]:
+    """For the native kernel, which reads them."""
+    return {
+        "trust": _trust,
+        "notes": notes,
+        "marked": storages.marked,
+        "storage_address": _C._storage_address,
+    }
+
+
+def blanks_lazily() -> bool:
+    """Whether a result that is not computed may stay as it lies, until `settle` looks at it."""
+    return _has_unseen_writes and has_room()
+
+
 def expect_unseen_writes() -> None:
     global _has_unseen_writes
     _has_unseen_writes = True
@@ -97,10 +112,10 @@ def is_guessed_float(tensor: Tensor) -> bool:
 
 def blank(tensor: Tensor) -> None:
     """Makes a result that is not computed a guess of zero. Most results come by here."""
-    if _has_unseen_writes and tensor.is_floating_point() and _is_unseen(tensor) and has_room():
+    if blanks_lazily() and tensor.is_floating_point() and _is_unseen(tensor):
         pass  # `settle` does it, if the result is ever looked at.
     elif tensor.is_floating_point() and _is_strewn(tensor):
-        _clear(tensor.data_ptr(), _span(tensor))
+        _clear(tensor.data_ptr(), span(tensor))
         forget([tensor])
     elif (
         not (tensor.is_floating_point() and tensor.is_cuda and tensor.is_contiguous())
@@ -116,7 +131,7 @@ def blank(tensor: Tensor) -> None:
 
 def _is_strewn(tensor: Tensor) -> bool:
     """Whether it is a column of a large tensor without values, whose every page a write would touch."""
-    if tensor.is_contiguous() or not tensor.is_cuda or (size := _span(tensor)) < 2 * _CHUNK:
+    if tensor.is_contiguous() or not tensor.is_cuda or (size := span(tensor)) < 2 * _CHUNK:
         return False
     start = tensor.data_ptr()
     return _resident.isdisjoint(range(-(-start // _CHUNK), (start + size) // _CHUNK))
@@ -150,15 +165,19 @@ def set_trust(tensor: Tensor, level: int) -> None:
             _trust[key] = level
 
 
+def whole_bytes(tensor: Tensor) -> int:
+    """Of the tensor that it is a view of."""
+    if tensor.is_inference():
+        # These do not know that they are views. They never meet autograd, so the count is harmless.
+        return tensor.untyped_storage().nbytes()
+    return tensor.nbytes if tensor._base is None else tensor._base.nbytes
+
+
 def merge_trust(tensor: Tensor, level: int) -> None:
     """Records a write that may cover only part of a storage."""
     if not tensor.is_cuda or not tensor.numel():
         return
-    if tensor.is_inference():
-        # These do not know that they are views. They never meet autograd, so the count is harmless.
-        size = tensor.untyped_storage().nbytes()
-    else:
-        size = tensor.nbytes if tensor._base is None else tensor._base.nbytes
+    size = whole_bytes(tensor)
     before = trust(tensor)
     if tensor.nbytes >= size:
         set_trust(tensor, level)
@@ -203,8 +222,8 @@ def view(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     if storages.debts:
         catch_up(tensor)
-    alias = _alias(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-    return alias.conj() if tensor.is_conj() else alias
+    twin = alias(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+    return twin.conj() if tensor.is_conj() else twin
 
 
 def layout(tensor: Tensor) -> storages.Layout:
@@ -217,16 +236,16 @@ def catch_up(tensor: Tensor) -> None:
     if debt is not None and debt.address == address(tensor):
         # A CPU kernel may refuse a guess, as in a division by zero. The zeros then stay.
         with cpu_only(), contextlib.suppress(RuntimeError):
-            debt.write(_alias(*debt.layout))
+            debt.write(alias(*debt.layout))
 
 
 # A step's tensors lie where those of the step before did.
 @functools.lru_cache(maxsize=4096)
-def _alias(start: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+def alias(start: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
     return _address_space(dtype).as_strided(shape, strides, (start - _FIRST_ADDRESS) // dtype.itemsize)
 
 
-def _span(tensor: Tensor) -> int:
+def span(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous() or not tensor.numel():
         return tensor.nbytes
@@ -243,7 +262,7 @@ def _memset() -> Any:
 
 def zero(tensor: Tensor) -> bool:
     """Zeroes a device tensor at no cost in host RAM. False if that also cleared its neighbours."""
-    size = _span(tensor)
+    size = span(tensor)
     if not size or not tensor.is_cuda:
         return True
     if storages.debts:
@@ -278,7 +297,7 @@ def claim(tensor: Tensor) -> bool:
     if tensor.nbytes < _CHUNK // 4 or not tensor.is_cuda:
         return True
     start = tensor.data_ptr()
-    chunks = range(start // _CHUNK, (start + _span(tensor) - 1) // _CHUNK + 1)
+    chunks = range(start // _CHUNK, (start + span(tensor) - 1) // _CHUNK + 1)
     if len(_resident.union(chunks)) > _MAX_CHUNKS:
         return False
     _resident.update(chunks)

@@ -22,15 +22,21 @@ _LARGE_BYTES = 1 << 20
 # For all threads, since the backward pass has its own.
 depth = 0
 _is_updating = False
+on_depth: Callable[[], None] = type(None)
 
 
 def left_untouched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    global depth
-    depth += 1
+    _deepen(1)
     try:
         return function(*args, **kwargs)
     finally:
-        depth -= 1
+        _deepen(-1)
+
+
+def _deepen(change: int) -> None:
+    global depth
+    depth += change
+    on_depth()
 
 
 class Updates(events.Listener):
@@ -44,8 +50,9 @@ class Updates(events.Listener):
 
 
 def _set_updating(is_on: bool) -> None:
-    global depth, _is_updating
-    depth, _is_updating = depth + is_on - _is_updating, is_on
+    global _is_updating
+    _deepen(is_on - _is_updating)
+    _is_updating = is_on
 
 
 def _is_large(value: Any) -> bool:

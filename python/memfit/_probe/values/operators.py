@@ -21,6 +21,10 @@ _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: to
 _COSTLY = re.compile(
     r"foreach|fused|mm|mv|conv(?!ert)|attention|rnn|lstm|gru|linalg_(?!vector_norm|cross)|fft|dist|solve|cholesky|roi_|ctc|pool"
 )
+# These read values, and give a number or a result whose size depends on them.
+_READS = re.compile(
+    r"_local_scalar_dense|equal|nonzero|_?unique.*|bincount|repeat_interleave|masked_select|nms"
+)
 # In-place operators that do not read their target.
 _OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 # These put their number on the device, as a special tensor that PyTorch cannot hand to Python.
@@ -43,6 +47,7 @@ class Operator:
         self.parameters = {p.name: (place, p.default_value) for place, p in enumerate(schema.arguments)}
         self.is_costly = bool(_COSTLY.search(self.name))
         self.has_device_number = bool(_DEVICE_NUMBERS.match(full_name))
+        self.is_read = bool(_READS.fullmatch(self.name))
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_random = "generator" in self.parameters
         # Dropout's CPU kernel would draw from the job's own generator.

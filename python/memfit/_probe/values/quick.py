@@ -23,12 +23,20 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def way_for(operator: Operator) -> Way | None:
-    if operator.name == "copy_":
-        return _copy
+    if operator.name in ("copy_", "fill_"):
+        return _copy if operator.name == "copy_" else _fill
     has_own_guess = operator.name in (*guesses.CHOICES, "equal") or guesses.is_positive(operator.name)
     # The rule of `mul_` is for real values only.
     has_rule = operator.name in RULES and operator.name != "mul_"
     return _plain if operator.simple_places and not (has_own_guess or has_rule) else None
+
+
+def gives_a_blank(operator: Operator) -> bool:
+    """Whether a large guess among its inputs is all that there is to know of its one result."""
+    is_test = operator.name in ("eq", "ne", *guesses.ORDERS) or operator.name.startswith(
+        ("is", "logical", "signbit")
+    )
+    return way_for(operator) is _plain and not (operator.returns_tuple or is_test)
 
 
 def gradient(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -79,10 +87,26 @@ def _plain(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[st
 def _copy(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Autocast casts each weight in each step."""
     target, source = args[:2]
-    if not (_is_large_guess(source) and target.is_cuda and target.is_floating_point()):
+    if _is_large_guess(source) and target.is_cuda and target.is_floating_point():
+        result = operator.launch(keys, args, kwargs)
+        memory.blank(target)
+        return result
+    return _long_way(operator, keys, args, kwargs)
+
+
+def _fill(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Each backward pass begins with a one."""
+    target, value = args[:2]
+    if (
+        target.dim()
+        or target.dtype is not torch.float32
+        or target._base is not None
+        or type(value) not in (int, float)
+    ):
         return _long_way(operator, keys, args, kwargs)
     result = operator.launch(keys, args, kwargs)
-    memory.blank(target)
+    ctypes.c_float.from_address(target.data_ptr()).value = value
+    memory.merge_trust(target, REAL)
     return result
 
 

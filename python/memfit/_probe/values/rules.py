@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import events
 from ..core import channel, users_code
 from . import guesses, limits, memory, postponed, samples, storages
 from .compute import run
@@ -19,18 +20,26 @@ from .operators import Call, tensors_in
 # Suppression takes quadratic time.
 _MAX_BOXES = 20_000
 
-_reported = False
+_reported: set[bool] = set()
 
 
-def _report_guessed_size(call: Call) -> None:
-    global _reported
+def _report_guessed_size(call: Call, is_largest: bool = False) -> None:
+    """A size that is the largest there can be hides no need."""
     # Printing a tensor selects its finite elements.
     callers = (frame.f_code.co_filename for frame in users_code.frames(users_code.PLUMBING))
-    if not _reported and not any(file.endswith("torch/_tensor_str.py") for file in callers):
-        _reported = True
-        caller = next(users_code.frames(users_code.USER, users_code.LIBRARY), None)
-        place = users_code.place(caller) if caller else "the backward pass"
-        channel.caveat("data-dependent-size", operator=call.operator.name, place=place)
+    if is_largest not in _reported and not any(file.endswith("torch/_tensor_str.py") for file in callers):
+        _reported.add(is_largest)
+        name = call.operator.name if call.operator.name not in ("_local_scalar_dense", "copy_") else "a count"
+        if is_largest:
+            channel.caveat("kept-everything", operator=name, place=users_code.current_place())
+        else:
+            channel.caveat("data-dependent-size", operator=name, place=users_code.current_place())
+
+
+def _note_count_read(call: Call, source: Tensor) -> None:
+    """A model that takes a guessed whole number off the card, such as an expert's load, sizes something by it."""
+    if events.in_model() and source.dtype in (torch.int64, torch.int32) and memory.trust(source) != REAL:
+        _report_guessed_size(call)
 
 
 def _store(tensor: Tensor, value: Tensor | None, trust: int) -> None:
@@ -82,7 +91,7 @@ def _nonzero(call: Call) -> Tensor:
                 if count <= limits.INTEGERS and not is_whole:
                     value = memory.view(source).nonzero()
     if trust != REAL:
-        _report_guessed_size(call)
+        _report_guessed_size(call, is_largest=count == source.numel())
     scratch = source.contiguous()
     if out is None:
         out = source.new_empty(0, dtype=torch.long)
@@ -176,7 +185,7 @@ def _nms(call: Call) -> Tensor:
             kept = call.on_cpu(lambda tensor: memory.view(tensor).double())
         elif len(boxes):
             trust = GUESSED
-            _report_guessed_size(call)
+            _report_guessed_size(call, is_largest=True)
     out = boxes.new_empty(len(kept), dtype=torch.long)
     _store(out, kept, trust)
     return out
@@ -227,6 +236,8 @@ def _fill(call: Call) -> Any:
 def _copy(call: Call) -> Any:
     # Each step uploads its labels. They need no stand-in for the target, as they cannot resize it.
     target, source = call.args[:2]
+    if target.is_cpu:
+        _note_count_read(call, source)
     is_upload = isinstance(source, Tensor) and source.is_cpu and target.is_cuda
     if not (is_upload and 0 < target.numel() <= limits.SMALL and source.dtype is target.dtype):
         return run(call)
@@ -264,6 +275,7 @@ def _unscale(call: Call) -> None:
 def _item(call: Call) -> Any:
     if storages.debts:
         memory.catch_up(call.args[0])
+    _note_count_read(call, call.args[0])
     value = call.launch()
     # Kernels from outside PyTorch, such as Triton's, leave old bytes in their outputs.
     is_junk = isinstance(value, float) and math.isnan(value) and memory.trust(call.args[0]) != REAL

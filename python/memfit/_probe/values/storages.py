@@ -39,7 +39,7 @@ class Debt(NamedTuple):
 
 
 debts: dict[int, Debt] = {}
-_marked: set[int] = set()
+marked: set[int] = set()
 _turn = threading.Lock()
 _next_sweep = _FIRST_SWEEP
 
@@ -60,15 +60,15 @@ def can_mark() -> bool:
 
 
 def mark(tensor: Tensor) -> None:
-    if can_mark() and (header := _C._storage_address(tensor)) not in _marked:
+    if can_mark() and (header := _C._storage_address(tensor)) not in marked:
         _weak_count(header).value += 1
-        _marked.add(header)
-        if len(_marked) > _next_sweep:
+        marked.add(header)
+        if len(marked) > _next_sweep:
             _sweep()
 
 
 def is_marked(tensor: Tensor) -> bool:
-    return _C._storage_address(tensor) in _marked
+    return _C._storage_address(tensor) in marked
 
 
 def owe(tensor: Tensor, values: Debt) -> None:
@@ -88,10 +88,10 @@ def _sweep() -> None:
     global _next_sweep
     if _turn.acquire(blocking=False):
         try:
-            for header in list(filter(_Storage._expired, list(_marked))):
-                _marked.remove(header)
+            for header in list(filter(_Storage._expired, list(marked))):
+                marked.remove(header)
                 debts.pop(header, None)
                 _Storage._free_weak_ref(header)
-            _next_sweep = _FIRST_SWEEP + 2 * len(_marked)
+            _next_sweep = _FIRST_SWEEP + 2 * len(marked)
         finally:
             _turn.release()

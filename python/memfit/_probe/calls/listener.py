@@ -1,0 +1,237 @@
+"""Turns what the job does into the follower's events, and runs or skips each as it decides."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from .. import allocator, events
+from ..core import channel, ending
+from ..core.users_code import current_place, stack_key
+from ..trial import requests
+from ..trial.course import Course
+from ..values import guesses
+from . import gradients, outputs, skipped
+from .keys import Key, Model
+from .overhead import Overhead
+
+_C: Any = torch._C
+_set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
+_CALL, _BACKWARD, _UPDATE = range(3)
+# In the units of the follower's bounds.
+_WORK_OF_AN_UNFOLLOWED_CALL = 100
+_TENSORS_PER_UNIT = 40
+
+
+class Calls(events.Listener):
+    def __init__(self, course: Course, may_skip: bool) -> None:
+        self._course, self._follower, self._may_skip = course, course.follower, may_skip
+        self._models: weakref.WeakKeyDictionary[Module, Model] = weakref.WeakKeyDictionary()
+        self._outputs: dict[int, outputs.Output] = {}
+        self._overhead = Overhead(course.follower)
+        self._thread = self._models_made = 0
+        self._devices = [0]
+        # The models whose calls have run with a graph since the last backward pass, and their keys.
+        self._trained: weakref.WeakKeyDictionary[Module, int] = weakref.WeakKeyDictionary()
+        self._backward: tuple[int, allocator.Reading | None] = (0, None)
+        self._backwards_run = 0
+        # As the last event was decided, or ended if it ran.
+        self._last = allocator.Reading(0, 0, 0, 0, 0)
+        self._was_threaded = True
+        self._updated_after: dict[int, int] = {}
+
+    def call_model(
+        self, model: Module, run: events.Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # In a compiled function's eager stretches, torch.compile would try to compile the probe.
+        compiler = _set_frame_compiler(None)
+        try:
+            if not self._is_followed(model):
+                return _run_under(compiler, run, model, args, kwargs)
+            site, graphs = stack_key(), skipped.waiting()
+            if not self._may_skip or type(model).__hash__ is None:
+                start = self._decide(_CALL, site, 0, graphs, "SkippingOff")
+                try:
+                    return _run_under(compiler, run, model, args, kwargs)
+                finally:
+                    self._note_run(0, start, None)
+            self._overhead.stop_counting()
+            known = self._models.get(model) or self._adopt(model)
+            key = Key(model, known, (args, kwargs), (site, *(graph.key for graph in graphs)))
+            start = self._decide(_CALL, site, key.number, graphs, "Compiled" if compiler else key.obstacle)
+            arguments = key.tensors[: key.argument_count]
+            if start is not None:
+                self._course.reasons.note_call(model, known.number, known.first_step, site, arguments)
+                del arguments
+                return self._run(key, start, compiler, run, model, args, kwargs)
+            output = self._outputs[key.number]
+            self._follower.note_stand_in(output.bytes)
+            self._overhead.on_skip(len(key.tensors) / _TENSORS_PER_UNIT)
+            return skipped.stand_in(
+                key.number, output, known.gradients, (model, run, args, kwargs), arguments
+            )
+        finally:
+            _set_frame_compiler(compiler)
+
+    def _run(self, key: Key, start: allocator.Reading, compiler: Any, *call: Any) -> Any:
+        model, arguments = call[1], call[2:]
+        if self._follower.is_exact and (layout := requests.layout()):
+            self._follower.note_layout(*layout)
+        key.before_run()
+        try:
+            result = _run_under(compiler, *call)
+        except BaseException:
+            self._note_run(key.number, start, key.after_run(model, arguments) or "Output")
+            raise
+        obstacle, end = key.after_run(model, arguments), self._read()
+        self._course.note_reads(self._models[model].reads_values)
+        guesses.doubt(result)
+        output = None if obstacle else outputs.keep(result, end.live - start.live)
+        if output is not None:
+            earlier, self._outputs[key.number] = self._outputs.get(key.number, output), output
+            obstacle = None if earlier.forms() == output.forms() or not key.number else "Output"
+        self._note_run(key.number, start, obstacle or ("Output" if output is None else None), end)
+        skipped.Graph.watch(key.number, result)
+        if torch.is_grad_enabled():
+            self._trained[model] = key.number
+        return result
+
+    def before_backward(self, is_nested: bool) -> None:
+        if not is_nested and self._is_followed(None):
+            site, graphs = stack_key(), skipped.waiting()
+            key = hash((site, *(graph.key for graph in graphs)))
+            can_skip = any(getattr(graph, "call", None) for graph in graphs)
+            start = self._decide(_BACKWARD, site, key, graphs, None if can_skip else "PartOfAStep")
+            self._backward = key, start
+            if start is not None:
+                self._course.reasons.note_backward(site)
+            # Handing so small a graph to the card's thread takes longer than running it.
+            self._was_threaded = _C._is_multithreading_enabled()
+            _C._set_multithreading_enabled(self._was_threaded and start is not None)
+
+    def after_backward(self, is_nested: bool) -> None:
+        if not is_nested and self._thread == threading.get_ident():
+            _C._set_multithreading_enabled(self._was_threaded)
+            key, start = self._backward
+            if start is not None:
+                self._note_run(key, start, None)
+            elif skipped.waiting():
+                self._follower.note_stand_in(self._read().ever - self._last.ever)
+            self._backwards_run += start is not None or bool(self._trained)
+            for model, call in self._trained.items() if self._trained else ():
+                self._models[model].gradients.learn(model, next_is_skipped=self._follower.would_skip(call))
+            self._trained.clear()
+
+    def update_weights(self, optimizer: Optimizer, update: Callable[[], None]) -> None:
+        if not (self._may_skip and self._is_followed(None)):
+            return update()
+        key = hash(
+            (id(optimizer), len(optimizer.state), *(len(it["params"]) for it in optimizer.param_groups))
+        )
+        has_new_gradients = self._updated_after.get(id(optimizer)) != self._backwards_run
+        self._updated_after[id(optimizer)] = self._backwards_run
+        start = self._decide(_UPDATE, 0, key, [], "PartOfAStep" if has_new_gradients else None)
+        try:
+            return None if start is None else update()
+        finally:
+            self._note_run(key, start, None)
+
+    def _is_followed(self, model: Module | None) -> bool:
+        if not allocator.in_use():
+            return False
+        is_elsewhere = model is not None and not self._is_on_card(model)
+        self._thread = self._thread or (0 if is_elsewhere else threading.get_ident())
+        if is_elsewhere or self._thread != threading.get_ident():
+            if not is_elsewhere and model is not None and self._follower.has_skipped:
+                channel.caveat("other-thread", place=current_place())
+            self._course.charge_aside(_WORK_OF_AN_UNFOLLOWED_CALL)
+            return False
+        return True
+
+    def _is_on_card(self, model: Module) -> bool:
+        is_known = allocator.on_host() or (type(model).__hash__ is not None and model in self._models)
+        return is_known or not all(weight.is_cpu for weight in model.parameters())
+
+    def _adopt(self, root: Module) -> Model:
+        self._models_made += 1
+        model = self._models[root] = Model(self._models_made, self._follower.steps)
+        return model
+
+    def _read(self) -> allocator.Reading:
+        if not self._follower.is_skipping and not allocator.on_pool() and len(allocator.devices()) > 1:
+            self._devices = [device for device in allocator.devices() if allocator.read([device]).ever]
+        return allocator.read(self._devices)
+
+    def _decide(
+        self, kind: int, site: int, key: int, graphs: list[skipped.Graph], obstacle: str | None
+    ) -> allocator.Reading | None:
+        """None skips the event. Otherwise it is the allocator's state as the event begins."""
+        follower, reading, was_skipping = self._follower, self._read(), self._follower.is_skipping
+        late = [graph for graph in graphs if isinstance(graph, skipped.SkippedGraph) and graph.call]
+        live = reading.live + gradients.missing_bytes() + sum([graph.missing_bytes for graph in late])
+        was_lacking = bool(late) or gradients.are_hollow()
+        runs = follower.runs(kind, (site, key), was_lacking, (max(live, 0), *reading[1:]), obstacle)
+        own_allocations, reserved_before = reading.allocations - self._last.allocations, self._last.reserved
+        self._last = reading
+        self._course.on_event(kind == _CALL, site, reading)
+        if not runs:
+            if not was_skipping and kind != _UPDATE:
+                channel.send_once("shortcut", what="skips")
+                requests.pause()
+            return None
+        own_lines = requests.latest(own_allocations) if late or follower.follows_new_lines else []
+        if own_lines and reading.reserved != reserved_before:
+            # Those lines have had the segments that the activations would have held.
+            torch.cuda.empty_cache()
+        idle = gradients.make_real(
+            lets_go=kind == _CALL or bool(late), even_idle=bool(own_lines) and not late
+        )
+        if kind != _UPDATE:
+            requests.resume()
+        for graph in late:
+            self._trained[graph.call[0]] = graph.key
+            follower.note_late(graph.key)
+            graph.make_real()
+        _replay(own_lines)
+        del idle
+        return self._read()
+
+    def after_clearing(self) -> None:
+        """The job has called `zero_grad`."""
+        if gradients.missing_bytes() < 0 and self._read().allocations == self._last.allocations:
+            gradients.hollow_out_idle()
+
+    def _note_run(
+        self, key: int, start: allocator.Reading | None, obstacle: str | None, end: Any = None
+    ) -> None:
+        if start is not None:
+            end = self._last = end or self._read()
+            if not self._follower.note_run(key, start, end, obstacle):
+                where = f"step {self._follower.step_under_way:,}, at {current_place()}"
+                ending.refuse(
+                    "skip-differs", f"a skip would have been wrong in {where}: {start} became {end}"
+                )
+
+
+def _run_under(compiler: Any, run: events.Run, model: Module, args: Any, kwargs: Any) -> Any:
+    _set_frame_compiler(compiler)
+    try:
+        return run(model, *args, **kwargs)
+    finally:
+        _set_frame_compiler(None)
+
+
+def _replay(allocations: list[tuple[int, int, int | None]]) -> None:
+    """The job's own lines ran while the activations were missing, so their temporaries are taken again."""
+    taken = {}
+    for device, address, size in allocations:
+        if size is None:
+            del taken[address]
+        else:
+            taken[address] = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")

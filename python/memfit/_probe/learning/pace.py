@@ -1,0 +1,37 @@
+"""How much the job has learnt so far. Guessed losses fall with it, and guessed scores rise."""
+
+from __future__ import annotations
+
+# What is left to learn at the end of a loop, so that a later stage can still improve.
+_LEFT_AT_THE_END = 0.03
+_STEPS_ASSUMED = 1000
+
+# Backward passes, which only a trial counts.
+steps = 0
+_left = 1.0
+_steps_to_go = float(_STEPS_ASSUMED)
+_stage_began, _share_done = 0, 0.0
+
+
+def note_share_done(share: float | None) -> None:
+    global _steps_to_go, _stage_began, _share_done
+    if share is not None and share < _share_done / 2:
+        _stage_began = steps
+    _share_done, made = share or 0, steps - _stage_began
+    _steps_to_go = made / share * (1 + _LEFT_AT_THE_END) - made if share and made else made + _STEPS_ASSUMED
+
+
+def step() -> None:
+    """What is left shrinks in a straight line towards the loop's end, and never stands still."""
+    global steps, _left, _steps_to_go
+    steps += 1
+    _left *= 1 - 1 / max(_steps_to_go, 4)
+    _steps_to_go = max(_steps_to_go - 1, (steps - _stage_began) * _LEFT_AT_THE_END)
+
+
+def loss() -> float:
+    return max(_left**3, 1e-30)
+
+
+def share_right() -> float:
+    return 1 - 0.9 * _left

@@ -1,0 +1,44 @@
+"""Hears where a guess leaves the card for the job's own code: as a number, or as the answer of a test."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import channel
+from ..core.imports import when_imported
+from ..core.users_code import USER, origin
+from ..values import guesses, memory
+from . import branches, numbers
+
+_C: Any = torch._C
+_set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
+
+
+def install() -> None:
+    if (channel.setting("trial") or {}).get("steers"):
+        for name in ("item", "__bool__"):
+            setattr(Tensor, name, _watched(getattr(Tensor, name)))
+
+
+def _watched(read: Any) -> Any:
+    def watched(tensor: Tensor) -> Any:
+        value = read(tensor)
+        # In a compiled function's eager stretches, torch.compile would try to compile the probe.
+        compiler = _set_frame_compiler(None)
+        try:
+            frame = sys._getframe().f_back
+            if frame is None or type(tensor) is not Tensor or origin(frame.f_code.co_filename) != USER:
+                return value
+            if type(value) is bool:
+                return branches.answer(value, frame) if guesses.is_undecided(tensor) else value
+            return value if memory.trust(tensor) == memory.REAL else numbers.marked(value)
+        finally:
+            _set_frame_compiler(compiler)
+
+    watched.__name__ = read.__name__
+    when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(watched.__code__))
+    return watched

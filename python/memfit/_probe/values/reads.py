@@ -1,0 +1,259 @@
+"""Notices where real values are read out of tensors, as by `int(lengths.max())`, since they may then size anything.
+
+While a model's call is traced, each operator on real values is noted. Those that lead from its inputs to a read
+make a `Program`, which tells on the CPU what a later call would read, without making that call.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import events
+from ..core import patches
+from ..core.users_code import LIBRARY, PLUMBING, USER, frames, origin
+from . import memory, storages
+from .operators import Call, Operator, tensors_in
+
+_C: Any = torch._C
+_MOST_BYTES = 16 << 20
+_MOST_STEPS = 400
+
+# Reads of real values: all, and those that the job's own lines make outside its models and optimizers.
+count = by_own_lines = 0
+trace: Trace | None = None
+on_trace: Callable[[], None] = type(None)
+_undo: list[Callable[[], None]] = []
+
+
+class _View(NamedTuple):
+    """Where a tensor lay. It does not keep the tensor alive."""
+
+    storage: int
+    layout: storages.Layout
+    size: int
+
+
+class _Step(NamedTuple):
+    # None for values that come from elsewhere, which are then in `args`, or for a plain read.
+    operator: Operator | None
+    args: Any
+    kwargs: dict[str, Any]
+    reads: list[_View]
+    writes: list[_View]
+    fresh: list[_View]
+    is_read: bool
+
+
+def _view(tensor: Tensor) -> _View:
+    return _View(_C._storage_address(tensor), memory.layout(tensor), memory.span(tensor))
+
+
+def _is_real(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_nested or tensor.is_meta) and memory.trust(tensor) == memory.REAL
+
+
+def _mapped(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return replace(value)
+    if type(value) is dict:
+        return {name: _mapped(item, kind, replace) for name, item in value.items()}
+    return type(value)(_mapped(it, kind, replace) for it in value) if type(value) in (list, tuple) else value
+
+
+def _answer(result: Any) -> Any:
+    """A number, or the shapes of results whose size is what was read."""
+    return tuple(it.shape for it in tensors_in(result)) or repr(result)
+
+
+def _digest(tensor: Tensor) -> int:
+    return hash(ctypes.string_at(tensor.data_ptr(), memory.span(tensor)))
+
+
+def note(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    """Called after each operator that reads values out, and after all others while a call is traced."""
+    global count, by_own_lines
+    call = Call(operator, None, args, kwargs)
+    if all(map(_is_real, call.reads)):
+        count += operator.is_read
+        if operator.is_read and not events.in_model():
+            caller = next(frames(USER, LIBRARY, PLUMBING), None)
+            by_own_lines += caller is not None and origin(caller.f_code.co_filename) != PLUMBING
+        if trace is not None:
+            trace.add(call, result)
+    elif trace is not None:
+        trace.forget(call.written(result))
+
+
+def begin(inputs: list[Tensor] | None) -> Trace:
+    """With no `inputs` it only notices whether anything is read."""
+    global trace
+    begun = Trace(inputs)
+    trace = begun if inputs is not None else None
+    on_trace()
+
+    def read_whole(place: int) -> Callable[..., Any]:
+        def around(original: Any, *args: Any, **kwargs: Any) -> Any:
+            begun.add_plain_read(args[place])
+            return original(*args, **kwargs)
+
+        return around
+
+    # These read a tensor's memory with no operator.
+    for owner, name, place in (
+        (Tensor, "tolist", 0),
+        (Tensor, "numpy", 0),
+        (torch._VF, "_pack_padded_sequence", 1),
+    ):
+        _undo.append(patches.wrap(owner, name, read_whole(place)))
+    return begun
+
+
+def end() -> None:
+    global trace
+    trace = None
+    on_trace()
+    patches.undo(_undo)
+
+
+class Trace:
+    def __init__(self, inputs: list[Tensor] | None) -> None:
+        self._is_noting, self._count = inputs is not None, count
+        self._inputs = [(place, _view(it)) for place, it in enumerate(inputs or ()) if _is_real(it)]
+        self._known = {view.storage for _, view in self._inputs}
+        self._steps: list[_Step] = []
+        self.answers: tuple[Any, ...] = ()
+
+    @property
+    def has_read(self) -> bool:
+        return count > self._count
+
+    def forget(self, guesses: list[Tensor]) -> None:
+        self._known.difference_update(_C._storage_address(it) for it in guesses if _C._has_storage(it))
+
+    def add_plain_read(self, tensor: Tensor) -> None:
+        global count
+        count += _is_real(tensor)
+        if self._is_noting and _is_real(tensor):
+            values = memory.view(tensor)
+            self._steps.append(_Step(None, (), {}, [self._source(tensor)], [], [], True))
+            self.answers += (_digest(values),)
+
+    def add(self, call: Call, result: Any) -> None:
+        written, fresh = call.written(result), tensors_in(call.fresh(result))
+        if not all(map(_is_real, written)):
+            return self.forget(written)
+        reads, args, kwargs = (
+            list(map(self._source, call.reads)),
+            *_mapped((call.args, call.kwargs), Tensor, _view),
+        )
+        is_read, views = call.operator.is_read, list(map(_view, written))
+        # The card's random numbers cannot be drawn ahead.
+        operator = None if call.operator.is_random and any(it.is_cuda for it in written) else call.operator
+        self._steps.append(
+            _Step(
+                operator, args if operator else None, kwargs, reads, views, list(map(_view, fresh)), is_read
+            )
+        )
+        self.answers += (_answer(result),) if is_read else ()
+        for tensor, view in zip(written, views):
+            storages.mark(tensor)
+            self._known.add(view.storage)
+        return None
+
+    def _source(self, tensor: Tensor) -> _View:
+        """What no noted operator wrote, and is no input, is a constant."""
+        view = _view(tensor)
+        if view.storage not in self._known:
+            values = (
+                ctypes.string_at(memory.view(tensor).data_ptr(), view.size)
+                if view.size <= _MOST_BYTES
+                else None
+            )
+            self._steps.append(_Step(None, values, {}, [], [view], [], False))
+        return view
+
+    def program(self, inputs: list[Tensor], draws: Tensor) -> Program | None:
+        """None unless it gives the answers that the call got."""
+        wanted: set[int] = set()
+        steps: list[_Step] = []
+        for step in reversed(self._steps):
+            if step.is_read or any(view.storage in wanted for view in step.writes):
+                steps.insert(0, step)
+                wanted.update(view.storage for view in step.reads)
+        sources = [(place, view) for place, view in self._inputs if view.storage in wanted]
+        changed = {view.storage for step in steps for view in step.writes}
+        views = [
+            *(view for _, view in sources),
+            *(it for step in steps for it in (*step.reads, *step.writes)),
+        ]
+        is_possible = all(step.args is not None for step in steps) and all(
+            it.size <= _MOST_BYTES for it in views
+        )
+        if not is_possible or len(steps) > _MOST_STEPS or any(view.storage in changed for _, view in sources):
+            return None
+        program, now = Program(sources, steps, views), torch.get_rng_state()
+        is_right = program.answers(inputs, draws) == self.answers
+        torch.set_rng_state(now)
+        return program if is_right else None
+
+
+class Program:
+    """It has a copy of its own of each storage, in which the tensors lie as they did."""
+
+    def __init__(self, sources: list[tuple[int, _View]], steps: list[_Step], views: list[_View]) -> None:
+        extents: dict[int, tuple[int, int]] = {}
+        for storage, (start, *_), size in views:
+            low, high = extents.get(storage, (start, start))
+            extents[storage] = min(low, start - start % 16), max(high, start + size)
+        self._copies = {
+            it: torch.empty(high - low + 16, dtype=torch.uint8, device="cpu")
+            for it, (low, high) in extents.items()
+        }
+
+        def twin(view: _View) -> Tensor:
+            start = self._copies[view.storage].data_ptr() + view.layout.start - extents[view.storage][0]
+            return memory.alias(start, *view.layout[1:])
+
+        with memory.cpu_only():
+            self._sources = [(place, twin(view), view.size) for place, view in sources]
+            self._steps = [
+                _Step(it.operator, *_mapped(tuple(it[1:-1]), _View, twin), it.is_read) for it in steps
+            ]  # type: ignore[call-arg]
+
+    def answers(self, inputs: list[Tensor], draws: Tensor | None) -> tuple[Any, ...]:
+        """What a call with these inputs would read. It ends where a size differs, since all that follows would."""
+        for place, twin, size in self._sources:
+            if not _is_real(inputs[place]) or memory.span(inputs[place]) != size:
+                return ("other inputs",)
+            ctypes.memmove(twin.data_ptr(), memory.view(inputs[place]).data_ptr(), size)
+        if draws is not None:
+            torch.set_rng_state(draws)
+        answers: list[Any] = []
+        with memory.cpu_only():
+            try:
+                for step in self._steps:
+                    self._perform(step, answers)
+            except (RuntimeError, IndexError, ValueError):
+                answers.append("ended")
+        return tuple(answers)
+
+    @staticmethod
+    def _perform(step: Any, answers: list[Any]) -> None:
+        if step.operator is None and step.is_read:
+            answers.append(_digest(step.reads[0]))
+        elif step.operator is None:
+            ctypes.memmove(step.writes[0].data_ptr(), step.args, len(step.args))
+        else:
+            call = Call(step.operator, None, step.args, step.kwargs)
+            result = call.on_cpu(lambda tensor: tensor)
+            answers += [_answer(result)] if step.is_read else []
+            for twin, value in zip(step.fresh, tensors_in(call.fresh(result))):
+                if twin.shape != value.shape:
+                    raise ValueError
+                twin.copy_(value)

@@ -1,0 +1,293 @@
+"""Ordinary jobs that need more late in their run: `surprises.py JOB BATCH [learnt]`.
+
+With `learnt`, a job takes the path of a run that learns whatever its losses are. `--steps all` then gives the truth.
+"""
+
+import collections
+import copy
+import dataclasses
+import functools
+import random
+import sys
+import time
+import types
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+batch, is_learnt = int(sys.argv[2]), "learnt" in sys.argv
+JOBS = {}
+
+
+def job(function):
+    JOBS[function.__name__] = function
+
+
+class Net(nn.Module):
+    """A token takes 96 KiB in training. `repeats` says how often each is used."""
+
+    def __init__(self, repeats=lambda net, *rest: 1):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.Linear(8, 8192), nn.ReLU()), nn.Linear(8192, 4)
+        self.repeats = repeats
+        self.cuda()
+
+    def forward(self, inputs, *rest):
+        return self.head(self.body(inputs.repeat(1, self.repeats(self, *rest), 1))).mean(1)
+
+
+def tokens(length=32, size=batch):
+    return torch.randn(size, length, 8, device="cuda")
+
+
+def trainer(net):
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+
+    def step(*inputs):
+        loss = net(*(inputs or [tokens()])).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+@job
+def list_of_stages():
+    stages = [1]
+    step = trainer(Net(lambda _: stages[-1]))
+    for number in range(700):
+        if number == 600:
+            stages.append(3)
+        step()
+
+
+@job
+def nested_settings():
+    @dataclasses.dataclass
+    class Views:
+        count: int = 1
+
+    net = Net(lambda net: net.settings.augment.views.count)
+    net.settings = types.SimpleNamespace(augment=types.SimpleNamespace(views=Views()))
+    step = trainer(net)
+    for number in range(700):
+        net.settings.augment.views.count = 3 if 600 <= number < 603 else 1
+        step()
+
+
+@job
+def class_attribute():
+    class Switches:
+        views = 1
+
+    step = trainer(Net(lambda _: Switches.views))
+    for number in range(700):
+        Switches.views = 1 + 2 * (number > 640)
+        step()
+
+
+VIEWS = 1
+
+
+def views_now():
+    return VIEWS
+
+
+@job
+def global_behind_a_helper():
+    global VIEWS
+    step = trainer(Net(lambda _: views_now()))
+    for number in range(700):
+        VIEWS = 1 + 2 * (number > 640)
+        step()
+
+
+@job
+def filled_buffer():
+    net = Net(lambda net: int(net.scale * 4))
+    net.register_buffer("scale", torch.tensor(0.3, device="cuda"))
+    step = trainer(net)
+    for number in range(700):
+        if number == 620:
+            net.scale.fill_(0.8)
+        step()
+
+
+@job
+def periodic_work_in_forward():
+    def repeats(net):
+        net.calls += 1
+        return 3 if net.calls % 333 == 0 else 1
+
+    net = Net(repeats)
+    net.calls = 0
+    step = trainer(net)
+    for _ in range(700):
+        step()
+
+
+@job
+def numpy_chance():
+    np.random.seed(3)
+    step = trainer(Net(lambda _: 3 if np.random.rand() < 0.002 else 1))
+    for _ in range(1500):
+        step()
+
+
+@job
+def torch_chance():
+    torch.manual_seed(3)
+    step = trainer(Net(lambda _: 3 if torch.rand(()) < 0.003 else 1))
+    for _ in range(1500):
+        step()
+
+
+@job
+def lengths_as_a_list():
+    step = trainer(Net(lambda _, depths: max(depths.tolist())))
+    for number in range(700):
+        step(tokens(), torch.tensor([1, 3 if number == 610 else 1]))
+
+
+@job
+def shrinking_patches():
+    """A smaller argument needs more."""
+    step = trainer(Net(lambda _, patch: 96 // patch))
+    for number in range(700):
+        step(tokens(), 96 if number < 600 else 32)
+
+
+@job
+def resizes_small_inputs():
+    step = trainer(Net(lambda _, image: 3 if image.shape[1] < 20 else 1))
+    for number in range(1500):
+        step(tokens(), torch.empty(1, 10 if number == 1400 else 40 + number % 7, device="cuda"))
+
+
+@job
+def statistics_before_backward():
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for number in range(700):
+        outputs = net(tokens())
+        if number == 650:
+            with torch.no_grad():
+                print((outputs[:, :1] * torch.ones(1 << 20, device="cuda")).sum())
+        outputs.mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@job
+def collator_by_partial():
+    options = {"length": 32}
+
+    def collate(rows, options):
+        return torch.zeros(len(rows), options["length"], 8)
+
+    loader = DataLoader(range(40_000), batch, collate_fn=functools.partial(collate, options=options))
+    step = trainer(Net())
+    for _ in range(4):
+        for number, inputs in enumerate(loader):
+            options["length"] = 96 if _ == 3 and 20 < number < 30 else 32
+            step(inputs.cuda())
+
+
+@job
+def trimmed_by_the_loop():
+    lengths = torch.full((150_000,), 32)
+    lengths[140_000] = 96
+    step = trainer(Net())
+    for inputs, length in DataLoader(
+        TensorDataset(torch.zeros(1, 96, 8).expand(150_000, -1, -1), lengths), batch
+    ):
+        step(inputs[:, : length.max()].cuda())
+
+
+@job
+def patience_on_accuracy():
+    net = Net()
+    step, labels = trainer(net), torch.randint(4, (256,), device="cuda")
+    top, since = 0.0, 0
+    for epoch in range(20):
+        for _ in range(10):
+            step(tokens(96 if epoch > 14 else 32))
+        with torch.no_grad():
+            hits = sum((net(tokens(4, 64)).argmax(1) == part).sum().item() for part in labels.split(64))
+        top, since = (hits / 256, 0) if hits / 256 > top or is_learnt else (top, since + 1)
+        if since == 4:
+            break
+
+
+@job
+def keeps_each_best():
+    net = Net()
+    net.table = nn.Parameter(torch.empty(6 << 20, device="cuda"), requires_grad=False)
+    step, lowest, kept = trainer(net), 1e9, collections.deque(maxlen=12)
+    for _ in range(20):
+        mean = sum(step().item() for _ in range(10)) / 10
+        if mean < lowest or is_learnt:
+            lowest = mean
+            kept.append(copy.deepcopy(net))
+
+
+@job
+def level_up_on_a_tensor():
+    step, length = trainer(Net()), 32
+    for number in range(400):
+        loss = step(tokens(length))
+        if number % 100 == 99 and (loss < 0.01 or is_learnt):
+            length = min(length + 32, 96)
+
+
+@job
+def samples_every_hour():
+    net = Net()
+    step, due = trainer(net), time.monotonic() + 3600
+    for number in range(700):
+        step()
+        if time.monotonic() >= due or (is_learnt and number == 500):
+            due += 3600
+            with torch.no_grad():
+                net(tokens(160))
+
+
+@job
+def ring_of_features():
+    net, ring = Net(), []
+
+    def keep(_layer, _inputs, outputs):
+        ring.append(outputs[:, 0].detach().clone())
+        del ring[:-150]
+
+    net.body.register_forward_hook(keep)
+    step = trainer(net)
+    for _ in range(3000):
+        step()
+
+
+@job
+def random_crops_that_grow():
+    class Crops(Dataset):
+        longest = 32
+
+        def __len__(self):
+            return 30_000
+
+        def __getitem__(self, index):
+            return torch.zeros(random.randint(8, self.longest) if index else 8, 8)
+
+    crops, step = Crops(), trainer(Net())
+    pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True)
+    for epoch in range(8):
+        crops.longest = 96 if epoch == 7 else 32
+        for inputs in DataLoader(crops, batch, shuffle=True, collate_fn=pad):
+            step(inputs.cuda())
+
+
+if __name__ == "__main__":
+    JOBS[sys.argv[1]]()
