@@ -84,7 +84,9 @@ def test_samples_of_one_size_leave_the_answer_final(memfit):
             optimizer.step()
     """)
     answer = memfit.json("fit", "--gpu", "t4", "--", *job)
-    assert "data-sampled" in caveat_codes(answer) and not answer["provisional"]
+    assert (
+        answer["coverage"]["samples_seen"] < answer["coverage"]["samples_total"] and not answer["provisional"]
+    )
     shortened = memfit.json("fit", "--gpu", "t4", "--steps", 2, "--", *job)
     assert shortened["provisional"] and shortened["reasons"][0].startswith("memfit saw only")
 

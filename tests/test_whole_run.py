@@ -43,11 +43,20 @@ def test_a_random_schedule_gets_the_answer_of_running_every_step(memfit, seed):
 
 
 SURPRISES = re.findall(r"@job\ndef (\w+)", (JOBS / "surprises.py").read_text())
-IN_EVERY_TIER = {"statistics_before_backward", "patience_on_accuracy", "torch_chance", "level_up_on_a_tensor"}
+IN_EVERY_TIER = {
+    "histogram_of_gradients",
+    "patience_on_accuracy",
+    "lengths_on_the_card",
+    "level_up_on_a_tensor",
+}
 
 
 @pytest.mark.parametrize("name", [it if it in IN_EVERY_TIER else slow(it)[0] for it in SURPRISES])
 def test_a_late_need_is_found_whatever_brings_it_about(memfit, name):
+    if name == "checks_the_date":
+        answer = memfit.json("fit", *CARD, "--", sys.executable, JOBS / "surprises.py", name, 8)
+        assert answer["provisional"] and "guess-steers" in caveat_codes(answer)
+        return
     assert_is_right(memfit, "surprises.py", name, "learnt")
 
 

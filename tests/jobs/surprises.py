@@ -1,11 +1,13 @@
 """Ordinary jobs that need more late in their run: `surprises.py JOB BATCH [learnt]`.
 
-With `learnt`, a job takes the path of a run that learns whatever its losses are. `--steps all` then gives the truth.
+With `learnt`, a job takes the path of a run that learns whatever its losses are. `--steps all` then gives the
+truth.
 """
 
 import collections
 import copy
 import dataclasses
+import datetime
 import functools
 import random
 import sys
@@ -14,6 +16,7 @@ import types
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -287,6 +290,261 @@ def random_crops_that_grow():
         crops.longest = 96 if epoch == 7 else 32
         for inputs in DataLoader(crops, batch, shuffle=True, collate_fn=pad):
             step(inputs.cuda())
+
+
+def with_table(net, mebibytes):
+    net.table = nn.Parameter(torch.zeros(mebibytes << 18, device="cuda"))
+    net.head.register_forward_hook(lambda *call: call[2] + net.table[:4])
+    return net
+
+
+@job
+def setting_by_computed_name():
+    options = types.SimpleNamespace(views_train=1)
+    step = trainer(Net(lambda net: getattr(options, "views_" + ("train" if net.training else "eval"))))
+    for number in range(500):
+        options.views_train = 3 if number > 450 else 1
+        step()
+
+
+@job
+def forward_called_directly():
+    net = Net(lambda net: net.views)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for number in range(500):
+        net.views = 3 if number == 450 else 1
+        net.forward(tokens()).mean().backward()
+        optimizer.step()
+
+
+@job
+def histogram_of_gradients():
+    net = with_table(Net(), 100)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for number in range(500):
+        inputs = tokens()
+        net(inputs).mean().backward()
+        if number == 450:
+            flat = torch.cat([weight.grad.flatten() for weight in net.parameters()])
+            print((inputs[:, :1, :1] * flat[: 1 << 20]).sum())
+            del flat
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@job
+def second_loss_on_a_kept_graph():
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for number in range(500):
+        outputs = net(tokens())
+        outputs.mean().backward(retain_graph=number > 450)
+        if number > 450:
+            (outputs - net(tokens(64))).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@job
+def growing_window():
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for number in range(300):
+        sum(net(tokens(16)).mean() for _ in range(2 + number // 40)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@job
+def stored_features_used_late():
+    net = Net()
+    net.body.register_forward_hook(lambda *call: setattr(net, "features", call[2]))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for number in range(500):
+        loss = net(tokens()).mean()
+        if number > 450:
+            loss = loss + net.features.exp().sin().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@job
+def mean_loss_in_numpy():
+    step, length = trainer(Net()), 32
+    for _ in range(12):
+        if np.mean([step(tokens(length)).item() for _ in range(20)]) < 0.05 or is_learnt:
+            length = min(length + 16, 96)
+
+
+@job
+def checks_the_date():
+    net = Net()
+    step, last = trainer(net), datetime.datetime.now()
+    for number in range(500):
+        step()
+        if datetime.datetime.now() - last > datetime.timedelta(minutes=30) or (is_learnt and number == 400):
+            last = datetime.datetime.now()
+            with torch.no_grad():
+                net(tokens(160))
+
+
+@job
+def stopper_object():
+    class Stopper:
+        best, count, is_done = None, 0, False
+
+        def __call__(self, loss):
+            if self.best is None or not -loss < self.best + 1e-5 or is_learnt:
+                self.best, self.count = -loss, 0
+            else:
+                self.count += 1
+                self.is_done = self.count >= 3
+
+    step, stopper = trainer(Net()), Stopper()
+    for epoch in range(30):
+        stopper(np.average([step(tokens(96 if epoch > 25 else 32)).item() for _ in range(8)]))
+        if stopper.is_done:
+            break
+
+
+@job
+def percent_right():
+    net = Net()
+    step, length, labels = trainer(net), 32, torch.randint(4, (200,), device="cuda")
+    for _ in range(10):
+        for _ in range(10):
+            step(tokens(length))
+        with torch.no_grad():
+            correct = net(tokens(2, 200)).argmax(1).eq(labels).sum().item()
+        if 100.0 * correct / 200 > 90 or is_learnt:
+            length = min(length + 16, 96)
+
+
+@job
+def rows_chosen_by_label():
+    class Chooser(Net):
+        def forward(self, inputs, labels):
+            return super().forward(torch.cat([inputs, inputs[labels == 1].repeat(2, 1, 1)]))
+
+    labels = torch.zeros(60_000, dtype=torch.long)
+    labels[50_000:51_000] = 1
+    step = trainer(Chooser())
+    for inputs, part in DataLoader(
+        TensorDataset(torch.zeros(1, 32, 8).expand(60_000, -1, -1), labels), batch
+    ):
+        step(inputs.cuda(), part.cuda())
+
+
+@job
+def lengths_on_the_card():
+    lengths = torch.ones(700, 4, dtype=torch.long, device="cuda")
+    lengths[650, 2] = 3
+    step = trainer(Net(lambda _, row: row.max().item()))
+    for row in lengths:
+        step(tokens(), row)
+
+
+@job
+def chance_on_the_card():
+    step = trainer(Net(lambda _: 3 if torch.rand(1, device="cuda").item() < 0.01 else 1))
+    for _ in range(500):
+        step()
+
+
+@job
+def swaps_a_layer():
+    net = Net()
+    step = trainer(net)
+    for number in range(500):
+        if number == 450:
+            net.body[1] = nn.Sequential(nn.GELU(), nn.SiLU(), nn.Tanh())
+        step()
+
+
+@job
+def stops_checkpointing():
+    class Deep(Net):
+        saves_memory = True
+
+        def forward(self, inputs):
+            run = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+            return sum(
+                run(Net.forward, self, inputs) if self.saves_memory else Net.forward(self, inputs)
+                for _ in range(6)
+            )
+
+    net = Deep()
+    step = trainer(net)
+    for number in range(300):
+        net.saves_memory = number < 280
+        step()
+
+
+@job
+def ends_in_full_precision():
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for number in range(500):
+        with torch.autocast("cuda", torch.bfloat16, enabled=number < 480):
+            net(tokens()).float().mean().backward()
+        optimizer.step()
+
+
+@job
+def changes_its_optimizer():
+    net = with_table(Net(), 120)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for number in range(500):
+        if number == 450:
+            optimizer.param_groups[0]["momentum"] = 0.9
+        net(tokens()).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@job
+def nested_transform():
+    class Resize:
+        length = 32
+
+        def __call__(self, row):
+            return row.new_zeros(self.length, 8)
+
+    class Rows(Dataset):
+        transforms = (torch.abs, Resize())
+
+        def __len__(self):
+            return 20_000
+
+        def __getitem__(self, index):
+            return functools.reduce(lambda row, change: change(row), self.transforms, torch.ones(1))
+
+    step, rows = trainer(Net()), Rows()
+    loader = DataLoader(torch.utils.data.Subset(rows, range(19_000)), batch, shuffle=True)
+    for epoch in range(6):
+        rows.transforms[1].length = 96 if epoch == 5 else 32
+        for inputs in loader:
+            step(inputs.cuda())
+
+
+@job
+def averages_weights_late():
+    net = with_table(Net(), 150)
+    step, average = trainer(net), None
+    for number in range(500):
+        step()
+        if number >= 400 and number % 20 == 0:
+            average = average or torch.optim.swa_utils.AveragedModel(net)
+            average.update_parameters(net)
+
+
+@job
+def tasks_by_name():
+    tasks = {"classify": 1, "retrieve": 1, "caption": 3}
+    step = trainer(Net(lambda _, task: tasks[task]))
+    for number in range(700):
+        step(tokens(), "caption" if number == 666 else ("classify", "retrieve")[number % 2])
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def by_counts(look, measure):
     for _c in range(50):
         look()
         measure()
-        a += 1
+        a += 1  # noqa: SIM113
         if a >= 4:
             break
 

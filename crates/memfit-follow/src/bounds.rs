@@ -8,7 +8,7 @@ const MOST_RUN: f64 = 1_500_000.0;
 const MOST_SKIPPED: f64 = 14_000_000.0;
 
 /// Of the work of steps that run, what may go into steps that only show how the allocator's blocks move.
-const ALLOWANCE: f64 = 200_000.0;
+const ALLOWANCE: f64 = 120_000.0;
 
 // The rest are shares of the bound.
 /// From here on passes are cut short, so as to reach later epochs.

@@ -30,6 +30,8 @@ pub struct Event {
     pub inputs: u64,
     /// The job's own lines since the last event ran without something that a skipped step would have held.
     pub was_lacking: bool,
+    /// That includes the activations of a skipped call.
+    pub lacked_activations: bool,
     pub obstacle: Option<Obstacle>,
     /// `live` is what it would be had nothing been skipped.
     pub reading: Reading,
@@ -78,6 +80,7 @@ pub enum Why {
     OwnLines,
     Unconfirmed,
     Unsettled,
+    Foreseen,
     Cannot(Obstacle),
 }
 
@@ -90,6 +93,7 @@ impl Why {
             Self::OwnLines => "the job's own lines took more before it",
             Self::Unconfirmed => "it has yet to take the same twice, in the same segments",
             Self::Unsettled => "the allocator's blocks have yet to lie as they did in an earlier run of it",
+            Self::Foreseen => "an earlier trial was surprised by the job's own lines here",
             Self::Cannot(obstacle) => obstacle.words(),
         }
     }

@@ -7,7 +7,7 @@ use crate::bounds::Bounds;
 use crate::growth::{Growth, Rate};
 use crate::log::Log;
 use crate::progress::{FEWEST_STEPS, Phase, Progress, STEPS_AFTER_EVALUATION};
-use crate::seen::{Seen, Visit};
+use crate::seen::{SLACK_OF_OWN_LINES, Seen, Visit};
 use crate::{Event, Kind, Obstacle, Reading, Why};
 
 /// What an event costs beside its allocations, in the units of the bounds.
@@ -46,6 +46,8 @@ struct Site {
     kind: Kind,
     last_event: u64,
     growth: Growth,
+    /// The most that the job's own lines took before a run of it.
+    own_bytes: u64,
     /// The work of its runs, and the reason for the latest.
     work: f64,
     why: Option<Why>,
@@ -69,6 +71,7 @@ struct Quiet {
     event_of_peak: u64,
 }
 
+#[allow(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct Follower {
     pub progress: Progress,
     pub log: Log,
@@ -77,6 +80,11 @@ pub struct Follower {
     /// The last call or backward pass was skipped.
     pub is_skipping: bool,
     pub has_skipped: bool,
+    /// Before the latest event, the job's own lines did something new in a step that lacked its memory. Only a
+    /// trial that runs that step from its start shows what they need.
+    pub is_surprised: bool,
+    /// The first and last events of the stretches that must run for that reason.
+    pub foreseen: Vec<[u64; 2]>,
     /// The last call ran only for the allocator's sake.
     is_settling: bool,
     trial: TrialSettings,
@@ -103,6 +111,8 @@ impl Follower {
             events: 0,
             is_skipping: false,
             has_skipped: false,
+            is_surprised: false,
+            foreseen: Vec::new(),
             is_settling: false,
             bounds: Bounds::new(trial.follow.map_or(1.0, |follow| follow.effort)),
             trial,
@@ -120,7 +130,11 @@ impl Follower {
 
     /// Whether those inputs would be skipped, if they came as they last did.
     pub fn would_skip(&self, inputs: u64) -> bool {
-        self.seen.would_skip(inputs, self.is_exact())
+        self.seen.would_skip(inputs, self.is_exact()) && !self.is_foreseen(self.events + 1)
+    }
+
+    fn is_foreseen(&self, event: u64) -> bool {
+        self.foreseen.iter().any(|[first, last]| (*first..=*last).contains(&event))
     }
 
     /// Whether calls run until the allocator has settled. A short trial only forecasts.
@@ -160,10 +174,16 @@ impl Follower {
         };
         // The inputs of a call that changes its model are new each time, and that is the better reason.
         let cause = self.sites.get(&event.site).and_then(|site| site.obstacle);
+        let is_foreseen = self.is_foreseen(self.events + u64::from(event.kind != Kind::Update));
         let by_the_rule = self
             .seen
             .why_run(visit)
             .map(|why| cause.filter(|_| why == Why::NewInputs).map_or(why, Why::Cannot));
+        let by_the_rule = by_the_rule.or(is_foreseen.then_some(Why::Foreseen));
+        let usual = self.sites.entry(event.site).or_default().own_bytes;
+        let took_more = since_last_event > usual + usual / 4 + SLACK_OF_OWN_LINES;
+        self.is_surprised = by_the_rule == Some(Why::OwnLines)
+            || (by_the_rule.is_some() && event.lacked_activations && took_more);
         if event.kind == Kind::Call {
             self.is_settling = by_the_rule == Some(Why::Unsettled);
         }
@@ -226,6 +246,7 @@ impl Follower {
         }
         if let Some(site) = self.sites.get_mut(&visit.event.site) {
             (site.work, site.obstacle) = (site.work + work, obstacle);
+            site.own_bytes = site.own_bytes.max(visit.own_bytes);
         }
         (self.ever, self.allocations) = (end.ever, end.allocations);
         visit.event.inputs = inputs;

@@ -15,7 +15,7 @@ const MOST_SURPRISES: u32 = 16;
 /// Half of the allocator's smallest segment.
 const LEAST_SLACK: u64 = 1 << 20;
 /// A trainer joins each loss to those before, which takes a few bytes more each time.
-const SLACK_OF_OWN_LINES: u64 = 256 << 10;
+pub const SLACK_OF_OWN_LINES: u64 = 256 << 10;
 const MOST_STATES: usize = 32;
 
 /// How some inputs have fared in one state of the allocator.

@@ -88,6 +88,10 @@ fn each_kind_of_news_has_its_reason() {
     let mut job = Job::settled();
     job.take(MIB);
     assert_eq!(job.call(1, 100 * MIB, Event { was_lacking: true, ..Event::default() }), Some(Why::OwnLines));
+    assert!(job.follower.is_surprised);
+    let mut job = Job::settled();
+    job.follower.foreseen = vec![[job.follower.events + 2; 2]];
+    assert_eq!([0; 3].map(|_| job.plain(1, 100 * MIB)), [None, Some(Why::Foreseen), None]);
     let drawing = Event { obstacle: Some(Obstacle::Draws), ..Event::default() };
     assert_eq!(Job::settled().call(1, 100 * MIB, drawing), Some(Why::Cannot(Obstacle::Draws)));
 }
@@ -113,7 +117,7 @@ fn blocks_that_never_come_round_end_with_the_allowance() {
         job.follower.note_run(1, job.now, job.now, None);
         runs += 1;
     }
-    assert!((150..=200).contains(&runs) && !job.follower.bounds().has_allowance(), "{runs}");
+    assert!((100..=120).contains(&runs) && !job.follower.bounds().has_allowance(), "{runs}");
 }
 
 #[test]

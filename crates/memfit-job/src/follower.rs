@@ -62,6 +62,7 @@ with_getters! {
         place_in_pass: Option<(u64, u64)> = it.progress.open_pass().and_then(|pass| Some((pass.batches - 1, pass.length?))),
         is_exact: bool = it.is_exact(),
         has_allowance: bool = it.bounds().has_allowance(),
+        is_surprised: bool = it.is_surprised,
         share_run: f64 = it.bounds().spent_running,
         share_skipped: f64 = it.bounds().spent - it.bounds().spent_running,
         is_past_overtime: bool = it.bounds().is_past_overtime(),
@@ -70,10 +71,11 @@ with_getters! {
 
     /// `trial` is JSON, and "null" for a run that is left alone.
     #[new]
-    fn new(trial: &str) -> PyResult<Self> {
+    fn new(trial: &str, foreseen: Vec<[u64; 2]>) -> PyResult<Self> {
         let trial: Option<TrialSettings> =
             serde_json::from_str(trial).map_err(|error| PyValueError::new_err(error.to_string()))?;
-        let inner = memfit_follow::Follower::new(trial.unwrap_or_default());
+        let mut inner = memfit_follow::Follower::new(trial.unwrap_or_default());
+        inner.foreseen = foreseen;
         Ok(Self { inner, kind: Kind::Call, why: None, planned_steps: None })
     }
 
@@ -133,19 +135,14 @@ with_getters! {
         self.inner.would_skip(inputs.cast_unsigned())
     }
 
-    /// Whether the event runs. `kind` is 0 for a call, 1 for a backward pass and 2 for an update.
-    fn runs(&mut self, kind: usize, keys: (u64, i64), was_lacking: bool, figures: Figures, why_not: Option<&str>) -> PyResult<bool> {
+    /// Whether the event runs. `kind` is 0 for a call, 1 for a backward pass and 2 for an update. `lacked`
+    /// tells of activations and of gradients.
+    fn runs(&mut self, kind: usize, keys: (u64, i64), lacked: (bool, bool), figures: Figures, why_not: Option<&str>) -> PyResult<bool> {
         self.kind = [Kind::Call, Kind::Backward, Kind::Update][kind.min(2)];
         let (site, inputs) = (keys.0, keys.1.cast_unsigned());
-        let event = Event { kind: self.kind, site, inputs, was_lacking, obstacle: obstacle(why_not)?, reading: reading(figures) };
+        let event = Event { kind: self.kind, site, inputs, was_lacking: lacked.0 || lacked.1, lacked_activations: lacked.0, obstacle: obstacle(why_not)?, reading: reading(figures) };
         self.why = self.inner.decide(event);
         Ok(self.why.is_some())
-    }
-
-    /// Whether the latest event runs for what the job's own lines took before it.
-    #[getter]
-    fn follows_new_lines(&self) -> bool {
-        self.why == Some(Why::OwnLines)
     }
 
     fn note_run(&mut self, inputs: i64, start: Figures, end: Figures, why_not: Option<&str>) -> PyResult<bool> {

@@ -14,6 +14,10 @@ use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PySet, PyTuple};
 
 use crate::scalar::{Arithmetic, Element};
 
+/// Own lines with more operators than this are looping over a model's weights, as a moving average does. In a
+/// skipped step, the small ones among those are then no more worth computing than the large.
+const OPERATORS_OF_A_LOSS: u64 = 64;
+
 type Object<'py> = Bound<'py, PyAny>;
 
 /// The probe's tables and functions, as `values/dispatch.py` names them.
@@ -50,6 +54,8 @@ pub struct Switchboard {
     /// The thread of which the bypass has nothing more to hear, unless it is learning.
     known_thread: AtomicU64,
     is_learning: AtomicBool,
+    /// The operators since a skipped step's last event, counted from 1. It is 0 in a step that runs.
+    since_skip: AtomicU64,
 }
 
 #[pymethods]
@@ -63,11 +69,16 @@ impl Switchboard {
             blanks_lazily: off(),
             known_thread: AtomicU64::new(0),
             is_learning: off(),
+            since_skip: AtomicU64::new(0),
         }
     }
 
     fn watch(&self, is_watched: bool) {
         self.is_watched.store(is_watched, Relaxed);
+    }
+
+    fn note_event(&self, is_skipping: bool) {
+        self.since_skip.store(is_skipping.into(), Relaxed);
     }
 
     fn set_bypass(&self, known_thread: u64, is_learning: bool, blanks_lazily: bool) {
@@ -89,6 +100,8 @@ struct Route {
     passes: bool,
     /// A large guess at one of these places makes a guess of its one result.
     places: Vec<usize>,
+    /// That guess is one, as for a norm, and this makes it.
+    fill_with_ones: Option<Py<PyAny>>,
     /// Its name, if it may be arithmetic on single numbers.
     arithmetic: String,
 }
@@ -162,10 +175,13 @@ impl Switchboard {
         if route.passes {
             return launch().map(Some);
         }
+        let since_skip = self.since_skip.load(Relaxed);
+        self.since_skip.store(since_skip + u64::from(since_skip > 0), Relaxed);
+        let small = if since_skip > OPERATORS_OF_A_LOSS { 1 } else { probe.small };
         let mut large_guess = None;
         for place in &route.places {
             let tensor = args.get_item(*place)?;
-            if self.count(&tensor)? > probe.small && self.is_guessed_float(&tensor)? {
+            if self.count(&tensor)? > small && self.is_guessed_float(&tensor)? {
                 large_guess = Some(tensor);
                 break;
             }
@@ -182,6 +198,8 @@ impl Switchboard {
         if let Some((number, element)) = number.zip(number.and_then(|_| self.element(&result))) {
             element.write(address(&result)?, number);
             probe.make_guess.bind(py).call1((&result,))?;
+        } else if let Some(fill) = &route.fill_with_ones {
+            fill.bind(py).call1((&result,))?;
         } else if large_guess.is_none_or(|guess| !guess.is(&result)) && !self.may_stay(&result)? {
             probe.blank.bind(py).call1((&result,))?;
         }

@@ -19,6 +19,10 @@ const MOST_OBJECTS: usize = 500_000;
 /// Of a container that is too long to read whole, this many items at each end stand for it.
 const ENDS: usize = 8;
 
+/// Of all but the modules' weights, and of those. A sharded model's call gathers them, and its backward pass
+/// shards them again.
+type Digests = (u64, u64);
+
 /// How the values of one type are read.
 enum Reader {
     Tensor,
@@ -35,7 +39,7 @@ pub struct Reach {
     /// By the type's address. The type is kept, so that no other takes that address.
     readers: HashMap<usize, (Py<PyAny>, Reader)>,
     /// By the address of an object's dictionary, its type and its count of fields.
-    named_fields: HashMap<(usize, usize, usize), Arc<[Py<PyAny>]>>,
+    named_fields: HashMap<[usize; 3], Arc<[Py<PyAny>]>>,
 }
 
 #[pymethods]
@@ -52,7 +56,7 @@ impl Reach {
         &mut self,
         arguments: &Bound<'py, PyAny>,
         state: &Bound<'py, PyAny>,
-    ) -> PyResult<(Option<u64>, Vec<Bound<'py, PyAny>>, usize)> {
+    ) -> PyResult<(Option<Digests>, Vec<Bound<'py, PyAny>>, usize)> {
         let names = self.names.bind(state.py()).clone();
         if self.named_fields.len() > MOST_OBJECTS {
             self.named_fields.clear();
@@ -63,6 +67,7 @@ impl Reach {
                 reach: self,
                 names: &names,
                 hasher: FixedState::with_seed(0).build_hasher(),
+                of_weights: FixedState::with_seed(1).build_hasher(),
                 visited: HashMap::with_capacity_and_hasher(1024, foldhash::fast::RandomState::default()),
                 tensors: Vec::new(),
                 is_argument: true,
@@ -75,7 +80,11 @@ impl Reach {
             walk.add(state, 0)?;
             // Code that was met on the way may read fields that had been passed over.
             if names.len() == known_names && !walk.is_stale {
-                return Ok((walk.is_whole.then(|| walk.hasher.finish()), walk.tensors, of_arguments));
+                return Ok((
+                    walk.is_whole.then(|| (walk.hasher.finish(), walk.of_weights.finish())),
+                    walk.tensors,
+                    of_arguments,
+                ));
             }
             self.named_fields.clear();
         }
@@ -86,6 +95,7 @@ struct Walk<'a, 'py> {
     reach: &'a mut Reach,
     names: &'a Bound<'py, PySet>,
     hasher: FoldHasher<'static>,
+    of_weights: FoldHasher<'static>,
     /// What was visited stays alive, so that a later value is not taken for it.
     visited: HashMap<usize, Bound<'py, PyAny>>,
     tensors: Vec<Bound<'py, PyAny>>,
@@ -187,7 +197,7 @@ impl<'py> Walk<'_, 'py> {
     fn add_fields(&mut self, value: &Bound<'py, PyAny>, depth: u32) -> PyResult<()> {
         let fields = value.getattr(intern!(value.py(), "__dict__")).ok();
         let Some(fields) = fields.and_then(|it| it.cast_into::<PyDict>().ok()) else { return Ok(()) };
-        let place = (fields.as_ptr() as usize, value.get_type_ptr() as usize, fields.len());
+        let place = [fields.as_ptr() as usize, value.get_type_ptr() as usize, fields.len()];
         let known = self.reach.named_fields.get(&place).cloned();
         let names = known.unwrap_or_else(|| {
             let names = fields.keys().into_iter().filter(|name| self.names.contains(name).unwrap_or(false));
@@ -196,7 +206,10 @@ impl<'py> Walk<'_, 'py> {
         self.hasher.write_usize(names.len());
         for name in names.iter() {
             if let Some(field) = fields.get_item(name)? {
+                let are_weights = name.is(intern!(value.py(), "_parameters"));
+                self.swap_hashers_if(are_weights);
                 self.add(&field, depth + 1)?;
+                self.swap_hashers_if(are_weights);
             } else {
                 // One field has taken another's place, so the list is made again.
                 self.reach.named_fields.remove(&place);
@@ -204,6 +217,12 @@ impl<'py> Walk<'_, 'py> {
             }
         }
         Ok(())
+    }
+
+    fn swap_hashers_if(&mut self, is_due: bool) {
+        if is_due {
+            std::mem::swap(&mut self.hasher, &mut self.of_weights);
+        }
     }
 
     /// Its values count only where a call has read them, which the probe's `values/reads.py` sees to.

@@ -44,6 +44,8 @@ pub(crate) struct Plan {
     pub batch: Option<u64>,
     /// Some short trial has fitted, and so has told the others how far to go.
     has_scouted: bool,
+    /// Where earlier trials were surprised.
+    pub foreseen: Vec<[u64; 2]>,
     /// On the shortcuts that were given up.
     caveats: Vec<Caveat>,
 }
@@ -74,6 +76,7 @@ impl Plan {
             failure: None,
             batch: None,
             has_scouted: false,
+            foreseen: Vec::new(),
             caveats: Vec::new(),
         }
     }
@@ -125,6 +128,12 @@ impl Plan {
             plan.settings.horizon = horizon;
         }
         (plan, peak_bytes)
+    }
+
+    /// Has later trials run the steps in which this one was surprised. False if there were none.
+    pub fn foresee(&mut self, run: &Run) -> bool {
+        self.foreseen.extend(&run.surprises);
+        !run.surprises.is_empty()
     }
 
     /// After a failure, gives up the next shortcut that the run took. False if there is none.

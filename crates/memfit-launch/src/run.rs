@@ -102,6 +102,7 @@ pub struct Run {
     /// It followed the run, skipping what it could.
     pub followed: bool,
     pub(crate) shortcuts: Vec<Shortcut>,
+    pub(crate) surprises: Vec<[u64; 2]>,
     /// The cuts that would leave alone one kind of loader that this run cut short.
     pub(crate) gentler_cuts: Option<Cuts>,
 }
@@ -151,6 +152,7 @@ impl Run {
                 }
                 Record::Cut { .. } => run.gentler_cuts = Some(Cuts::Training),
                 Record::Opening(opening) => run.opening = Some(*opening),
+                Record::Surprise { events } => run.surprises.push(*events),
                 Record::Shortcut { what } => run.shortcuts.push(*what),
                 Record::OutOfMemory(details) => run.ending = Ending::OutOfMemory(details.clone()),
                 _ => {}

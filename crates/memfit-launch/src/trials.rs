@@ -15,6 +15,9 @@ use crate::{Ending, Error, Run, Values};
 /// A forked trial counts as the same as a cold one if their peaks are within one part in this many.
 const AGREEMENT: u64 = 1000;
 
+/// Of a trial that was surprised. Running one stretch can uncover another, or get further.
+const MOST_REPEATS: u32 = 3;
+
 enum Forking {
     /// The next trial starts cold, and a parent warms up beside it.
     Wanted,
@@ -149,6 +152,12 @@ impl Trials {
         while self.plan.give_up_a_shortcut(&run) {
             run = self.run_once(batch, card)?;
         }
+        for _ in 0..MOST_REPEATS {
+            if matches!(run.ending, Ending::Failed(_)) || !self.plan.foresee(&run) {
+                break;
+            }
+            run = self.run_once(batch, card)?;
+        }
         match run.ending {
             Ending::Failed(_) => self.plan = plan_before,
             Ending::Fitted if !run.used_cuda && self.session.on_host => return Err(Error::NoTorch),
@@ -272,6 +281,7 @@ impl Trials {
         Settings {
             null_gpu: card.is_some(),
             trial: Some(self.plan.settings(card)),
+            foreseen: self.plan.foreseen.clone(),
             explain: self.explain,
             changes: self.changes.clone(),
             ..Settings::default()

@@ -33,6 +33,11 @@ pub enum Record {
     Shortcut {
         what: Shortcut,
     },
+    /// The job's own lines did something new in a skipped step. A repeat of the trial runs from the first of these
+    /// events to the last.
+    Surprise {
+        events: [u64; 2],
+    },
     /// The answer to [`file::WHERE`](crate::file::WHERE).
     Stood(Line),
     Opening(Opening),

@@ -26,6 +26,8 @@ pub struct Settings {
     pub explain: bool,
     /// The probe says in the job's output why each stretch ran or was skipped.
     pub verbose: bool,
+    /// The first and last events of stretches that must run. See [`Record::Surprise`](crate::Record::Surprise).
+    pub foreseen: Vec<[u64; 2]>,
     pub changes: Vec<Change>,
     pub bytecode_folder: PathBuf,
     /// The path of `memfit-job`.

@@ -145,7 +145,7 @@ mod tests {
         let seen = "memfit saw only 7 of 5,000 steps and 10 of 2,000 samples";
         assert_eq!(judged.reasons, [seen, "cuFFT's workspace is not counted"]);
         assert!(judge(Verdict::Tight, Some(Coverage::default()), &[]).provisional);
-        assert!(!judge(Verdict::Fits, Some(WHOLE), &[caveat::data_sampled(10, 2000)]).provisional);
+        assert!(!judge(Verdict::Fits, Some(WHOLE), &[caveat::random_sizes(2000)]).provisional);
     }
 
     #[test]

@@ -52,7 +52,7 @@ class Listener:
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None: ...
 
     def update_weights(self, optimizer: Optimizer, update: Callable[[], None]) -> None:
-        """Calls `update`, or leaves it out. Only for PyTorch's own optimizers, whose closure has run by then."""
+        """Calls `update`, or leaves it out. Only for PyTorch's own optimizers, after any closure."""
 
     def after_step(self, optimizer: Optimizer, is_new_step: bool) -> None: ...
 

@@ -25,7 +25,7 @@ _PEAKS = {
 
 
 class Reading(NamedTuple):
-    """Requested bytes: in use now, at the peak, and ever. Then the count of blocks ever taken, and what is reserved."""
+    """Requested bytes: in use now, at the peak, and ever. Then blocks ever taken, and reserved bytes."""
 
     live: int
     peak: int
@@ -159,7 +159,7 @@ def _keeps_sums() -> bool:
 
 
 def read(used: Iterable[int]) -> Reading:
-    """Summed over those devices, at one call for each. Only PyTorch's caching allocator has the sums of all time."""
+    """Summed over those devices. Only PyTorch's caching allocator keeps the sums of all time."""
     if not _keeps_sums():
         return Reading(live_bytes(), peak_bytes(), 0, 0, 0)
     live = peak = ever = allocations = reserved = 0

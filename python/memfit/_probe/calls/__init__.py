@@ -1,1 +1,1 @@
-"""What the crate `memfit-follow` needs of the job's objects: keys of its calls, and stand-ins for skipped ones."""
+"""What `memfit-follow` needs of the job's objects: keys of its calls, and stand-ins for skipped ones."""

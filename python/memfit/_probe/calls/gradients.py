@@ -1,8 +1,8 @@
 """A model's weights have gradients in skipped steps too, since clipping, scalers and logs expect them.
 
-They are those of the last step that ran, and so lie where a real run's would. If the job frees them as soon as
-the update is over, they would be in the way of its next batch. *Hollow* ones then take their place, which share
-their weights' memory.
+They are those of the last step that ran, and so lie where a real run's would. If the job frees them as soon
+as the update is over, they would be in the way of its next batch. *Hollow* ones then take their place, which
+share their weights' memory.
 """
 
 from __future__ import annotations
@@ -24,8 +24,12 @@ def _all() -> list[Gradients]:
 
 
 def missing_bytes() -> int:
-    """What a real run would have in use beyond this one. It is below zero for kept ones that no weight has."""
+    """What a real run would have in use beyond this one. Kept ones that no weight has count against it."""
     return sum([gradients.missing_bytes() for gradients in _all()])
+
+
+def are_kept() -> bool:
+    return bool(_keepers)
 
 
 def are_hollow() -> bool:
@@ -38,18 +42,14 @@ def hollow_out_idle() -> None:
             gradients.keep([(weight, weight.data) for weight, _ in gradients.kept], is_hollow=True)
 
 
-def make_real(lets_go: bool, even_idle: bool) -> list[Tensor]:
-    """Gives real gradients for hollow ones. Those that no weight has are returned, if they are wanted."""
-    idle = []
+def make_real(lets_go: bool) -> None:
+    """Gives real gradients for the hollow ones that weights have."""
     for gradients in _all():
         for weight, gradient in gradients.kept if gradients.is_hollow else ():
             if weight.grad is gradient:
                 weight.grad = blank(torch.empty_like(weight))
-            elif even_idle:
-                idle.append(torch.empty_like(weight))
         if lets_go or gradients.is_hollow:
             gradients.keep([])
-    return idle
 
 
 class Gradients:

@@ -1,4 +1,4 @@
-"""The key of a model's call: all that it could read. What it is then seen to read or change beyond that is named."""
+"""The key of a model's call, which is all that it could read, or the reason why it can have none."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from ..learning import clock
@@ -64,7 +63,7 @@ class Key:
         if self._draws is not None:
             torch.set_rng_state(self._draws)
         self._trace = reads.begin(self.tensors if self._model.reads_values else None)
-        self.tensors: list[Tensor] = []
+        self.tensors = []
         self._sources = _sources()
 
     def after_run(self, root: Module, arguments: Any) -> str | None:
@@ -75,7 +74,7 @@ class Key:
             state, tensors, _ = model.reach.digest(arguments, root)
         if (clock_reads, draws) != self._sources:
             return "Draws" if clock_reads == self._sources[0] else "ReadsClock"
-        if state != self._state:
+        if state is None or self._state is None or state[0] != self._state[0]:
             return "ChangesState"
         if not self._trace.has_read:
             return None

@@ -16,7 +16,7 @@ from ..core import channel, ending
 from ..core.users_code import current_place, stack_key
 from ..trial import requests
 from ..trial.course import Course
-from ..values import guesses
+from ..values import dispatch, guesses
 from . import gradients, outputs, skipped
 from .keys import Key, Model
 from .overhead import Overhead
@@ -27,6 +27,8 @@ _CALL, _BACKWARD, _UPDATE = range(3)
 # In the units of the follower's bounds.
 _WORK_OF_AN_UNFOLLOWED_CALL = 100
 _TENSORS_PER_UNIT = 40
+# A repeat runs this many steps up to a surprise, so that the blocks lie as in a real run by then.
+_STEPS_AHEAD = 3
 
 
 class Calls(events.Listener):
@@ -44,6 +46,8 @@ class Calls(events.Listener):
         # As the last event was decided, or ended if it ran.
         self._last = allocator.Reading(0, 0, 0, 0, 0)
         self._was_threaded = True
+        # The job freed its gradients right after the last event, so its lines since then have lacked none.
+        self._were_cleared = False
         self._updated_after: dict[int, int] = {}
 
     def call_model(
@@ -131,9 +135,10 @@ class Calls(events.Listener):
     def update_weights(self, optimizer: Optimizer, update: Callable[[], None]) -> None:
         if not (self._may_skip and self._is_followed(None)):
             return update()
-        key = hash(
-            (id(optimizer), len(optimizer.state), *(len(it["params"]) for it in optimizer.param_groups))
-        )
+        # Of a rate or a momentum, only whether it is zero steers what is allocated.
+        groups = optimizer.param_groups
+        switches = [it == 0 for group in groups for it in group.values() if isinstance(it, (int, float))]
+        key = hash((id(optimizer), len(optimizer.state), *switches, *[len(it["params"]) for it in groups]))
         has_new_gradients = self._updated_after.get(id(optimizer)) != self._backwards_run
         self._updated_after[id(optimizer)] = self._backwards_run
         start = self._decide(_UPDATE, 0, key, [], "PartOfAStep" if has_new_gradients else None)
@@ -175,36 +180,32 @@ class Calls(events.Listener):
         follower, reading, was_skipping = self._follower, self._read(), self._follower.is_skipping
         late = [graph for graph in graphs if isinstance(graph, skipped.SkippedGraph) and graph.call]
         live = reading.live + gradients.missing_bytes() + sum([graph.missing_bytes for graph in late])
-        was_lacking = bool(late) or gradients.are_hollow()
-        runs = follower.runs(kind, (site, key), was_lacking, (max(live, 0), *reading[1:]), obstacle)
-        own_allocations, reserved_before = reading.allocations - self._last.allocations, self._last.reserved
+        lacked, self._were_cleared = (bool(late), gradients.are_hollow() and not self._were_cleared), False
+        runs = follower.runs(kind, (site, key), lacked, (max(live, 0), *reading[1:]), obstacle)
         self._last = reading
+        if follower.is_surprised:
+            first = follower.events - _STEPS_AHEAD * (len(graphs) + 2)
+            channel.send("surprise", events=[max(first, 0), follower.events])
+        dispatch.note_event(follower.is_skipping)
         self._course.on_event(kind == _CALL, site, reading)
         if not runs:
             if not was_skipping and kind != _UPDATE:
                 channel.send_once("shortcut", what="skips")
                 requests.pause()
             return None
-        own_lines = requests.latest(own_allocations) if late or follower.follows_new_lines else []
-        if own_lines and reading.reserved != reserved_before:
-            # Those lines have had the segments that the activations would have held.
-            torch.cuda.empty_cache()
-        idle = gradients.make_real(
-            lets_go=kind == _CALL or bool(late), even_idle=bool(own_lines) and not late
-        )
+        gradients.make_real(lets_go=kind == _CALL or bool(late))
         if kind != _UPDATE:
             requests.resume()
         for graph in late:
             self._trained[graph.call[0]] = graph.key
             follower.note_late(graph.key)
             graph.make_real()
-        _replay(own_lines)
-        del idle
         return self._read()
 
     def after_clearing(self) -> None:
         """The job has called `zero_grad`."""
-        if gradients.missing_bytes() < 0 and self._read().allocations == self._last.allocations:
+        if gradients.are_kept() and self._read().allocations == self._last.allocations:
+            self._were_cleared = gradients.missing_bytes() <= 0
             gradients.hollow_out_idle()
 
     def _note_run(
@@ -225,13 +226,3 @@ def _run_under(compiler: Any, run: events.Run, model: Module, args: Any, kwargs:
         return run(model, *args, **kwargs)
     finally:
         _set_frame_compiler(None)
-
-
-def _replay(allocations: list[tuple[int, int, int | None]]) -> None:
-    """The job's own lines ran while the activations were missing, so their temporaries are taken again."""
-    taken = {}
-    for device, address, size in allocations:
-        if size is None:
-            del taken[address]
-        else:
-            taken[address] = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")

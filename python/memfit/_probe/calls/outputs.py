@@ -12,7 +12,8 @@ from ..learning import pace
 from ..outline import CannotRebuild, rebuild
 from ..values import memory
 
-# Small results, such as a few probabilities, keep the values that they had. The rest are zeros, like any guess.
+# Small results, such as a few probabilities, keep the values that they had. The rest are zeros, like any
+# guess.
 _MOST_VALUES = 256
 
 

@@ -1,7 +1,8 @@
-"""Tells the native digest how to read each type, and which names the code of the objects that it meets mentions."""
+"""Tells the native digest how to read each type, and which names the job's code mentions."""
 
 from __future__ import annotations
 
+import ast
 import collections
 import dis
 import enum
@@ -15,16 +16,19 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..core import native
+from ..core import native, source
 from ..core.users_code import OWN, PLUMBING, USER, is_users, origin
 
 # What Python and PyTorch look up by themselves.
-_IMPLICIT = """__call__ __getattr__ __getattribute__ __getitem__ __getitems__ __iter__ __len__ forward training
-_parameters _buffers _modules _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks""".split()  # noqa: SIM905
+_IMPLICIT = """__call__ __getattr__ __getattribute__ __getitem__ __getitems__ __iter__ __len__
+forward training _parameters _buffers _modules _forward_hooks _forward_pre_hooks _backward_hooks
+_backward_pre_hooks""".split()  # noqa: SIM905
 _HASHED = (str, bytes, numbers.Number, enum.Enum, range, frozenset, torch.dtype, torch.device)
 # PyTorch's other objects, such as a sharded model's state, keep counts that steer no allocation.
 _WATCHED_OF_TORCH = (Module, torch.utils.data.Dataset, torch.optim.Optimizer, dict)
 _MOST_VALUES = 4096
+# Among the names, it says that the job's code works some out, so that any plain field may be read.
+_ANY_NAME = "*any*"
 
 
 class Reach:
@@ -32,7 +36,7 @@ class Reach:
         self._names = set(_IMPLICIT)
         self._classes: list[type] = []
         self._globals: dict[types.CodeType, list[str]] = {}
-        self.digest: Callable[[Any, Any], tuple[int | None, list[torch.Tensor], int]] = (
+        self.digest: Callable[[Any, Any], tuple[Any, list[torch.Tensor], int]] = (
             native.module().Reach(self._names, self._reader, most_items).digest
         )
 
@@ -58,12 +62,15 @@ class Reach:
             for it in vars(base).items()
             if type(it[1]) is types.MemberDescriptorType
         ]
-        if not (own or slots):
+        if issubclass(kind, Module) and not (own or slots):
             return True, None
-        return True, lambda value: (
-            *own,
-            *(_slot(slot, value) for name, slot in slots if name in self._names),
-        )
+
+        def further(value: Any) -> tuple[Any, ...]:
+            fields = getattr(value, "__dict__", {}).values() if _ANY_NAME in self._names else ()
+            named = [_slot(slot, value) for name, slot in slots if name in self._names and name != "__dict__"]
+            return *own, *named, *[it for it in fields if isinstance(it, (int, float, str))]
+
+        return True, further
 
     def _of_space(self, space: type | types.ModuleType) -> tuple[Any, ...]:
         fields = vars(space) if is_users(space) else {}
@@ -103,9 +110,18 @@ class Reach:
             self._globals[function.__code__] = sorted(
                 {it.argval for it in steps if it.opname == "LOAD_GLOBAL"}
             )
+            if whose == USER and _computes_names(function.__code__):
+                self._names.add(_ANY_NAME)
             for name in used if whose not in (PLUMBING, OWN) else ():
                 self._learn(function.__globals__.get(name))
         self._learn(vars(function).get("__wrapped__"))
+
+
+def _computes_names(code: types.CodeType) -> bool:
+    lines = {line for _, line in dis.findlinestarts(code) if line} if "getattr" in code.co_names else ()
+    calls = (it for line in lines for it in source.around(code.co_filename, line) if isinstance(it, ast.Call))
+    names = (it.args[1] for it in calls if ast.unparse(it.func) == "getattr" and len(it.args) > 1)
+    return "vars" in code.co_names or not all(isinstance(name, ast.Constant) for name in names)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -125,8 +141,8 @@ def _of_numpy(value: Any) -> Any:
     """Nothing tells when an array is read, so a small one counts with its values."""
     if hasattr(value, "tobytes"):
         return value.shape, value.dtype.num, value.tobytes() if value.size <= _MOST_VALUES else None
-    source = getattr(value, "bit_generator", None) or getattr(value, "_bit_generator", None)
-    return source and source.state
+    generator = getattr(value, "bit_generator", None) or getattr(value, "_bit_generator", None)
+    return generator and generator.state
 
 
 _SPACES = (type, types.ModuleType)
@@ -140,6 +156,6 @@ _PARTS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
         lambda queue: tuple(queue) if len(queue) <= _MOST_VALUES else (len(queue), queue[-1]),
     ),
     (set, lambda items: frozenset(items) if len(items) <= _MOST_VALUES else len(items)),
-    (random.Random, lambda source: hash(random.Random.getstate(source))),
-    (torch.Generator, lambda source: source.get_state().numpy().tobytes()),
+    (random.Random, lambda it: hash(random.Random.getstate(it))),
+    (torch.Generator, lambda it: it.get_state().numpy().tobytes()),
 )

@@ -36,7 +36,7 @@ class Reasons:
     def __init__(self, follower: Any) -> None:
         self.pile, self._follower = Pile(), follower
         self.peak_at: dict[str, Any] | None = None
-        self.sample: Callable[[], dict[str, Any] | None] = type(None)  # type: ignore[assignment]
+        self.sample: Callable[[], dict[str, Any] | None] = type(None)
         # Those whose growth was carried, and which were never made.
         self.steps_carried = 0
         self._peak_bytes = 0

@@ -76,7 +76,7 @@ class Feed:
         state, self._state = self._state, reader.state()
         if state != self._state:
             self._kept, self._kept_bytes = [], 0
-        return state != self._state
+        return bool(state != self._state)
 
     def has_other_sizes(self, reader: Reader) -> bool:
         """As when an epoch raises the size of the images."""

@@ -29,13 +29,14 @@ from . import survey, worst
 from .feed import Feed
 from .reader import Reader
 
-# How much is really read, in the units of the follower's bounds: in a short trial, in a whole one, and there if
-# the job reads values that may size something.
+# How much is really read, in the units of the follower's bounds: in a short trial, in a whole one, and there
+# if the job reads values that may size something.
 _READING_IF_SHORT = 30_000
 _READING = 120_000
 _READING_FOR_VALUES = 1_500_000
-# Once this share of the bound has gone into steps that ran, batches of new sizes come only if they are larger.
-_SHARE_FOR_NEW_SIZES = 0.1
+# Once this share of the bound has gone into steps that ran, batches of new sizes come only if they are
+# larger.
+_SHARE_FOR_NEW_SIZES = 0.05
 _BYTES_PER_UNIT = 5_000
 # These show whether the job reads values.
 _FIRST_BATCHES = 4

@@ -36,7 +36,7 @@ class Reader:
                 id=0, num_workers=loader.num_workers, seed=0, dataset=self.dataset
             )
 
-    def state(self) -> int | None:
+    def state(self) -> Any:
         """A digest of all that the data set and the collation could read."""
         return _reach().digest((), (self.dataset, self._collate))[0]
 

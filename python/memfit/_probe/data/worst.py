@@ -59,7 +59,7 @@ def of_shuffling(columns: Sequence[Column], pool: Sequence[int], size: int, batc
 
 
 def _largest_sum(sizes: list[int], size: int, batches: int) -> float:
-    """A short run is simply shuffled so often that the risk is met. The bound is loose where a few samples are huge."""
+    """A short run is shuffled often enough to meet the risk. The bound is loose where samples are huge."""
     if size > len(sizes) or batches * size / _RISK > _MOST_SIMULATED:
         return sum_bound(Counter(sizes), size, batches)
     values, per_epoch = torch.tensor(sizes, device="cpu"), len(sizes) // size

@@ -1,4 +1,4 @@
-"""Numbers that remember that they are guesses, or readings of the clock, and so tell which tests they steer."""
+"""Numbers that know that they are guesses or readings of the clock, and so tell which tests they steer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Carries out the follower's orders: reads how far the run has come, carries growth to its end, and stops it."""
+"""Obeys the follower: reads how far the run has come, carries growth to its end, and stops it."""
 
 from __future__ import annotations
 
@@ -76,6 +76,10 @@ class Course:
         """The share of the run that is done."""
         follower, own = self.follower, loops.enclosing(USER)
         self._exits.note(own, follower.events, follower.is_training)
+        for loop in filter(lambda it: it.date_test and follower.is_training, own):
+            channel.caveat("guess-steers", place=f"{loop.place.rpartition(':')[0]}:{loop.date_test}")
+        done: float | None
+        in_stage: float | None
         if follower.planned_steps:
             done = in_stage = follower.steps / follower.planned_steps
         else:
@@ -141,4 +145,5 @@ def _size(rate: float) -> str:
 
 def _say(lines: list[str]) -> None:
     for line in lines:
-        os.write(2, f"memfit: {line}\n".encode(errors="replace"))
+        # The return takes the line from a progress bar.
+        os.write(2, f"\rmemfit: {line}\n".encode(errors="replace"))

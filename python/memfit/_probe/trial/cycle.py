@@ -42,7 +42,7 @@ def note_cut(loader: str) -> None:
 
 
 def silence_in_trials(owner: Any, name: str) -> None:
-    """For a library's early stopping, whose score may be one that the job computes in NumPy, and so stays flat."""
+    """For a library's early stopping. A score that the job computes in NumPy stays flat."""
 
     def check(original: Any, *args: Any, **kwargs: Any) -> Any:
         return None if channel.setting("trial") else original(*args, **kwargs)
@@ -70,7 +70,9 @@ class Cycle(events.Listener):
 
     def begin(self) -> None:
         trial = channel.setting("trial")
-        follower = self.follower = native.module().Follower(json.dumps(trial))
+        follower = self.follower = native.module().Follower(
+            json.dumps(trial), channel.setting("foreseen") or []
+        )
         self._course = Course(follower, trial) if trial else None
         self._is_followed = bool(trial and trial["follow"])
         if self._course is not None:

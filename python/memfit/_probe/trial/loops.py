@@ -1,4 +1,4 @@
-"""Reads from the job's source and variables which loops it is in, how far each has come, and what can end it."""
+"""Reads which loops the job is in, how far each has come, and what can end it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class Loop(NamedTuple):
     turns: int | None
     # A test of something other than counts, such as a score, can end it.
     ends_by_results: bool
+    # The line of a test of the date, which cannot be answered as one of `time.time()` is.
+    date_test: int | None = None
 
 
 UNKNOWN = Loop("", None, None, False)
@@ -70,7 +72,7 @@ class Exits:
             self._open = [(loop, events)] if loop else []
 
     def left_early(self, events: int) -> tuple[str, str] | None:
-        """Its place, and when. A loop is not seen at every turn, so the events since tell if it could finish."""
+        """Its place, and when. The events since it was last seen tell whether it could finish."""
         if self._open and not self._early:
             (first, began), (last, seen) = self._open[0], self._open[-1]
             if last.turn is None or last.turns is None:
@@ -141,7 +143,9 @@ def _form(loop: ast.For | ast.While) -> tuple[list[tuple[Any, Any]], bool]:
         tests for it, tests, depth in nodes if type(it) is ast.Return or (type(it) is ast.Break and not depth)
     ]
     is_result, counts = _results(nodes), []
-    limits = [(tests[-1], (ast.GtE, ast.Gt)) for tests in exits if tests and not any(map(is_result, tests))]
+    limits: list[tuple[ast.expr, Any]] = [
+        (tests[-1], (ast.GtE, ast.Gt)) for tests in exits if tests and not any(map(is_result, tests))
+    ]
     if isinstance(loop, ast.While):
         limits.append((loop.test, (ast.Lt, ast.LtE)))
     else:
@@ -159,6 +163,18 @@ def _form(loop: ast.For | ast.While) -> tuple[list[tuple[Any, Any]], bool]:
             counts.append((ast.unparse(test.left), limit))
     pairs = [(_pure(counter), _pure(numbers)) for counter, numbers in counts]
     return [pair for pair in pairs if all(pair)], any(is_result(test) for tests in exits for test in tests)
+
+
+@functools.cache
+def _date_test(loop: ast.For | ast.While) -> int | None:
+    def has_date(node: ast.AST) -> bool:
+        calls = (it for it in ast.walk(node) if isinstance(it, ast.Call))
+        return any(_called(it) in ("now", "utcnow") for it in calls) or not dates.isdisjoint(_names(node))
+
+    dates: set[str] = set()
+    for node in ast.walk(loop):
+        dates.update(_names(*node.targets) if isinstance(node, ast.Assign) and has_date(node.value) else ())
+    return next((it.lineno for it in ast.walk(loop) if isinstance(it, ast.If) and has_date(it.test)), None)
 
 
 def _called(call: ast.Call) -> str:
@@ -191,4 +207,4 @@ def _read(loop: ast.For | ast.While, frame: FrameType) -> Loop:
             continue
     # Of several limits, the nearest ends the loop.
     turn, turns = max(positions, key=lambda it: (it[0] / it[1], -it[1]), default=(None, None))
-    return Loop(f"{frame.f_code.co_filename}:{loop.lineno}", turn, turns, ends_by_results)
+    return Loop(f"{frame.f_code.co_filename}:{loop.lineno}", turn, turns, ends_by_results, _date_test(loop))

@@ -23,7 +23,8 @@ _CALLS_BETWEEN_LOOKS = 64
 _ALLOCATIONS_PER_DRAIN = 50_000
 # Reading an event or a block takes longer than making it, so the record ends after this many.
 _MOST_READ = 500_000
-_EVENTS_WHILE_PAUSED = 4096
+_EVENTS_WHILE_PAUSED = 1
+_READ_AT_EACH_PAUSE = 1000
 # Smaller ones have segments of their own, and each of those is 2 MiB.
 _LARGEST_SMALL_BLOCK = 1 << 20
 _BLOCKS_PER_UNIT = 4
@@ -57,25 +58,6 @@ def layout() -> tuple[int, float] | None:
     return None if _requests is None else without_collecting(_requests.layout)
 
 
-def latest(count: int) -> list[tuple[int, int, int | None]]:
-    """Those of the last `count` allocations that were freed again. Each comes as its device, address and size,
-    and then with no size."""
-    words = _requests.source.drain(_EVENTS_WHILE_PAUSED) if _requests and _requests.is_paused else ()
-    found: list[tuple[int, int, int | None]] = []
-    freed: dict[int, int] = {}
-    for head, address, size, _ in reversed(list(zip(*[iter(words)] * 4))):
-        if head & 0xFF == history.FREE and count > 0:
-            freed[address] = len(found)
-            found.append((head >> 8, address, None))
-        elif head & 0xFF == history.ALLOCATE:
-            count -= 1
-            found += (
-                [(head >> 8, address, size)] if count >= 0 and freed.pop(address, None) is not None else []
-            )
-    of_earlier_blocks = set(freed.values())
-    return [event for place, event in enumerate(found) if place not in of_earlier_blocks][::-1]
-
-
 class _Requests(events.Listener):
     def __init__(self) -> None:
         # Action, address, size and stream of each event, and the size and stream of each block in use.
@@ -107,13 +89,14 @@ class _Requests(events.Listener):
     def resume(self) -> None:
         if self.is_paused and self._read < _MOST_READ:
             self.is_paused = False
-            skipped, now = self.source.drain(), self.source.blocks(allocator.fullest_device())
+            self.source.drain()
+            now = self.source.blocks(allocator.fullest_device())
             gone = [(address, *block) for address, block in self._live.items() if now.get(address) != block]
             come = [(address, *block) for address, block in now.items() if self._live.get(address) != block]
             self._add(
                 [(_ACTIONS["free_completed"], *it) for it in gone] + [(_ACTIONS["alloc"], *it) for it in come]
             )
-            self._read += len(skipped) // 4 + 2 * len(now) + _EVENTS_WHILE_PAUSED
+            self._read += 2 * len(now) + _READ_AT_EACH_PAUSE
 
     def layout(self) -> tuple[int, float]:
         self.source.drain(_EVENTS_WHILE_PAUSED) if self.is_paused else self._drain()

@@ -5,8 +5,8 @@ which operators never get values. In later ones those go straight to PyTorch, an
 guesses of their results when something looks at them.
 
 Only operators that return new floats qualify. So if a stretch takes a new path, the worst that comes of it
-is a guess in the place of a value, and a size that depends on that gets its caveat. In a backward pass, so do all
-that only PyTorch's own formulas call on floats, since nothing is sized by a gradient.
+is a guess in the place of a value, and a size that depends on that gets its caveat. In a backward pass, so do
+all that only PyTorch's own formulas call on floats, since nothing is sized by a gradient.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def _is_guessed(operator: Operator, args: tuple[Any, ...]) -> bool:
 
 
 def is_of_a_formula() -> bool:
-    """With no Python above it, an operator in a backward pass is of no hook, custom function or checkpoint."""
+    """With no Python above it, an operator is of no hook, custom function or recomputed checkpoint."""
     frame = next(frames(USER, LIBRARY, PLUMBING), None)
     return frame is None or frame.f_code.co_name == "_engine_run_backward"
 
@@ -88,7 +88,8 @@ class Bypass(events.Listener):
         self._opener: threading.Thread | None = None
         self._worker = 0
         self._kind = ""
-        # Tells the native kernel the thread that is known, whether a lesson is being learnt, and how to blank.
+        # Tells the native kernel the thread that is known, whether a lesson is being learnt, and how to
+        # blank.
         self.tell: Callable[[int, bool, bool], None] = lambda *_: None
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 

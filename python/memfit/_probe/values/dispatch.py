@@ -22,7 +22,7 @@ import torch
 from .. import events
 from ..core import native
 from ..core.imports import when_imported
-from . import bypass, deterministic, limits, memory, offloaded, quick, reads, storages
+from . import bypass, deterministic, guesses, limits, memory, offloaded, quick, reads, storages
 from .compute import run, settled
 from .operators import Call, Operator, past_the_probe
 from .rules import RULES
@@ -117,6 +117,11 @@ def observe(observer: Observer, backend: str) -> None:
             _intercept(namespace, backend)
     if "torch._dynamo" in sys.modules:
         _hide_from_compiler(sys.modules["torch._dynamo"])
+
+
+def note_event(is_skipping: bool) -> None:
+    """Called at each call of a model, backward pass and update of a trial."""
+    _board().note_event(is_skipping)
 
 
 def is_observed() -> bool:
@@ -244,6 +249,7 @@ def _route(name: str, keys: Any) -> dict[str, Any]:
         "launch": functools.partial(operator.launch, below),
         "passes": backend is not _CUDA
         and not (is_candidate or operator.is_read or operator.name == "_foreach_add_"),
-        "places": operator.simple_places if gets_values and quick.gives_a_blank(operator) else [],
+        "places": operator.simple_places if gets_values and quick.is_guessed_at_once(operator) else [],
+        "fill_with_ones": guesses.fill_with_ones if guesses.is_positive(operator.name) else None,
         "arithmetic": operator.name if gets_values else "",
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import math
@@ -86,7 +87,7 @@ def is_loss(name: str) -> bool:
 
 
 def improve(call: Call, written: list[Tensor]) -> None:
-    """Has a guess that was computed change as the job learns: a loss falls, and more predictions are right."""
+    """Has a computed guess change as the job learns: a loss falls, and more predictions are right."""
     name, first = call.operator.name, written[0]
     if is_loss(name) and not first.dim() and first.is_floating_point():
         with memory.cpu_only():
@@ -146,6 +147,15 @@ def is_undecided(answer: Tensor) -> bool:
 @functools.cache
 def is_positive(name: str) -> bool:
     return bool(_POSITIVE.search(name)) and not name.endswith(("batch_norm", "layer_norm", "group_norm"))
+
+
+def fill_with_ones(tensor: Tensor) -> None:
+    if tensor.numel() == 1 and tensor.dtype is torch.float32:
+        ctypes.c_float.from_address(tensor.data_ptr()).value = 1
+        memory.set_trust(tensor, GUESSED)
+    else:
+        memory.blank(tensor)
+        _fill_small(tensor, 1)
 
 
 def _fill_small(tensor: Tensor, value: float) -> None:

@@ -31,12 +31,13 @@ def way_for(operator: Operator) -> Way | None:
     return _plain if operator.simple_places and not (has_own_guess or has_rule) else None
 
 
-def gives_a_blank(operator: Operator) -> bool:
+def is_guessed_at_once(operator: Operator) -> bool:
     """Whether a large guess among its inputs is all that there is to know of its one result."""
     is_test = operator.name in ("eq", "ne", *guesses.ORDERS) or operator.name.startswith(
         ("is", "logical", "signbit")
     )
-    return way_for(operator) is _plain and not (operator.returns_tuple or is_test)
+    is_norm = operator.name == "linalg_vector_norm" and operator.only_reads
+    return (is_norm or way_for(operator) is _plain) and not (operator.returns_tuple or is_test)
 
 
 def gradient(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

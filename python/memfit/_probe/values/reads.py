@@ -1,7 +1,7 @@
-"""Notices where real values are read out of tensors, as by `int(lengths.max())`, since they may then size anything.
+"""Notices where real values are read out of tensors, as by `int(lengths.max())`. They may size anything.
 
-While a model's call is traced, each operator on real values is noted. Those that lead from its inputs to a read
-make a `Program`, which tells on the CPU what a later call would read, without making that call.
+While a model's call is traced, each operator on real values is noted. Those that lead from its inputs to a
+read make a `Program`, which tells on the CPU what a later call would read, without making that call.
 """
 
 from __future__ import annotations
@@ -148,10 +148,8 @@ class Trace:
         written, fresh = call.written(result), tensors_in(call.fresh(result))
         if not all(map(_is_real, written)):
             return self.forget(written)
-        reads, args, kwargs = (
-            list(map(self._source, call.reads)),
-            *_mapped((call.args, call.kwargs), Tensor, _view),
-        )
+        reads = list(map(self._source, call.reads))
+        args, kwargs = _mapped((call.args, call.kwargs), Tensor, _view)
         is_read, views = call.operator.is_read, list(map(_view, written))
         # The card's random numbers cannot be drawn ahead.
         operator = None if call.operator.is_random and any(it.is_cuda for it in written) else call.operator
@@ -222,12 +220,10 @@ class Program:
 
         with memory.cpu_only():
             self._sources = [(place, twin(view), view.size) for place, view in sources]
-            self._steps = [
-                _Step(it.operator, *_mapped(tuple(it[1:-1]), _View, twin), it.is_read) for it in steps
-            ]  # type: ignore[call-arg]
+            self._steps = [_Step(*_mapped(tuple(step), _View, twin)) for step in steps]
 
     def answers(self, inputs: list[Tensor], draws: Tensor | None) -> tuple[Any, ...]:
-        """What a call with these inputs would read. It ends where a size differs, since all that follows would."""
+        """What a call with these inputs would read, up to the first size that differs."""
         for place, twin, size in self._sources:
             if not _is_real(inputs[place]) or memory.span(inputs[place]) != size:
                 return ("other inputs",)

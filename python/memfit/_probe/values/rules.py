@@ -37,7 +37,7 @@ def _report_guessed_size(call: Call, is_largest: bool = False) -> None:
 
 
 def _note_count_read(call: Call, source: Tensor) -> None:
-    """A model that takes a guessed whole number off the card, such as an expert's load, sizes something by it."""
+    """A model that reads a guessed whole number, such as an expert's load, sizes something by it."""
     if events.in_model() and source.dtype in (torch.int64, torch.int32) and memory.trust(source) != REAL:
         _report_guessed_size(call)
 
