@@ -547,5 +547,23 @@ def tasks_by_name():
         step(tokens(), "caption" if number == 666 else ("classify", "retrieve")[number % 2])
 
 
+@job
+def loop_reads_the_models_count():
+    net = Net(lambda net: (net.updates.add_(1), 1)[1])
+    net.register_buffer("updates", torch.zeros((), dtype=torch.long, device="cuda"))
+    step = trainer(net)
+    for _ in range(500):
+        step(tokens(96 if net.updates > 450 else 32))
+
+
+@job
+def trimmed_by_a_list():
+    lengths = torch.full((40_000,), 32)
+    lengths[35_000] = 96
+    step, inputs = trainer(Net()), torch.zeros(1, 96, 8).expand(40_000, -1, -1)
+    for padded, length in DataLoader(TensorDataset(inputs, lengths), batch):
+        step(padded[:, : max(length.tolist())].cuda())
+
+
 if __name__ == "__main__":
     JOBS[sys.argv[1]]()

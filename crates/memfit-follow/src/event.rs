@@ -65,6 +65,7 @@ reasons! {
         ReadsClock "it reads the clock",
         ReadsValues "it reads values that memfit cannot work out beforehand",
         TooMuchState "its model reaches too many objects to watch",
+        KeepsMemory "it leaves memory in use that a skip does not",
         Output "its output cannot be made without it",
         Compiled "it is inside a compiled function",
         PartOfAStep "an earlier part of its step ran",
@@ -81,6 +82,7 @@ pub enum Why {
     Unconfirmed,
     Unsettled,
     Foreseen,
+    Recorded,
     Cannot(Obstacle),
 }
 
@@ -94,6 +96,7 @@ impl Why {
             Self::Unconfirmed => "it has yet to take the same twice, in the same segments",
             Self::Unsettled => "the allocator's blocks have yet to lie as they did in an earlier run of it",
             Self::Foreseen => "an earlier trial was surprised by the job's own lines here",
+            Self::Recorded => "`explain` looks for the holders of memory here",
             Self::Cannot(obstacle) => obstacle.words(),
         }
     }

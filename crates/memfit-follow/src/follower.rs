@@ -4,10 +4,11 @@ use foldhash::HashMap;
 use memfit_protocol::{Cuts, Follow, Horizon, TrialSettings};
 
 use crate::bounds::Bounds;
-use crate::growth::{Growth, Rate};
+use crate::growth::Rate;
 use crate::log::Log;
 use crate::progress::{FEWEST_STEPS, Phase, Progress, STEPS_AFTER_EVALUATION};
 use crate::seen::{SLACK_OF_OWN_LINES, Seen, Visit};
+use crate::site::Site;
 use crate::{Event, Kind, Obstacle, Reading, Why};
 
 /// What an event costs beside its allocations, in the units of the bounds.
@@ -41,20 +42,6 @@ pub enum Order {
     GiveUp,
 }
 
-#[derive(Default)]
-struct Site {
-    kind: Kind,
-    last_event: u64,
-    growth: Growth,
-    /// The most that the job's own lines took before a run of it.
-    own_bytes: u64,
-    /// The work of its runs, and the reason for the latest.
-    work: f64,
-    why: Option<Why>,
-    /// What its latest run turned out to do.
-    obstacle: Option<Obstacle>,
-}
-
 /// The event that is running.
 struct Running {
     visit: Visit,
@@ -85,6 +72,8 @@ pub struct Follower {
     pub is_surprised: bool,
     /// The first and last events of the stretches that must run for that reason.
     pub foreseen: Vec<[u64; 2]>,
+    /// The trial is one of `explain`.
+    pub is_recorded: bool,
     /// The last call ran only for the allocator's sake.
     is_settling: bool,
     trial: TrialSettings,
@@ -113,6 +102,7 @@ impl Follower {
             has_skipped: false,
             is_surprised: false,
             foreseen: Vec::new(),
+            is_recorded: false,
             is_settling: false,
             bounds: Bounds::new(trial.follow.map_or(1.0, |follow| follow.effort)),
             trial,
@@ -156,9 +146,7 @@ impl Follower {
 
     /// `None` skips the event. Otherwise it runs, and [`Self::note_run`] follows.
     pub fn decide(&mut self, event: Event) -> Option<Why> {
-        let reading = event.reading;
-        let since_last_event = reading.ever.saturating_sub(self.ever);
-        let follow = self.trial.follow.filter(|follow| follow.skips);
+        let (reading, follow) = (event.reading, self.trial.follow.filter(|follow| follow.skips));
         let headroom = follow
             .and_then(|it| it.room_bytes)
             .map_or(u64::MAX, |room| room.saturating_sub(reading.reserved));
@@ -167,52 +155,54 @@ impl Follower {
                 obstacle: follow.map_or(Some(Obstacle::SkippingOff), |_| event.obstacle),
                 ..event
             },
-            own_bytes: since_last_event,
+            own_bytes: reading.ever.saturating_sub(self.ever),
             is_exact: event.kind == Kind::Call && self.is_exact(),
             layout: None,
             most_slack: (headroom / SLACK_OF_HEADROOM).min(reading.peak / SLACK_OF_PEAK),
         };
-        // The inputs of a call that changes its model are new each time, and that is the better reason.
-        let cause = self.sites.get(&event.site).and_then(|site| site.obstacle);
         let is_foreseen = self.is_foreseen(self.events + u64::from(event.kind != Kind::Update));
-        let by_the_rule = self
-            .seen
-            .why_run(visit)
-            .map(|why| cause.filter(|_| why == Why::NewInputs).map_or(why, Why::Cannot));
-        let by_the_rule = by_the_rule.or(is_foreseen.then_some(Why::Foreseen));
-        let usual = self.sites.entry(event.site).or_default().own_bytes;
-        let took_more = since_last_event > usual + usual / 4 + SLACK_OF_OWN_LINES;
-        self.is_surprised = by_the_rule == Some(Why::OwnLines)
-            || (by_the_rule.is_some() && event.lacked_activations && took_more);
-        if event.kind == Kind::Call {
-            self.is_settling = by_the_rule == Some(Why::Unsettled);
-        }
+        let site = self.sites.entry(event.site).or_default();
+        let by_the_rule = site
+            .why_run(visit, self.seen.why_run(visit), self.is_recorded)
+            .or(is_foreseen.then_some(Why::Foreseen));
         let why = by_the_rule.or(follow.filter(|follow| follow.checks).map(|_| Why::Unconfirmed));
+        site.hidden.note_decision(why.is_some());
+        let took_more = visit.own_bytes > site.own_bytes + site.own_bytes / 4 + SLACK_OF_OWN_LINES;
+        self.is_surprised =
+            by_the_rule == Some(Why::OwnLines) || (why.is_some() && event.lacked_activations && took_more);
 
-        let own_work = reading.allocations.saturating_sub(self.allocations) as f64;
-        self.bounds.charge(own_work, !self.is_skipping);
+        self.bounds.charge(reading.allocations.saturating_sub(self.allocations) as f64, !self.is_skipping);
         self.bounds.charge(
             if event.kind == Kind::Backward { WORK_OF_A_BACKWARD_PASS } else { WORK_OF_A_SKIP },
             false,
         );
         (self.ever, self.allocations) = (reading.ever, reading.allocations);
         if event.kind != Kind::Update {
-            self.events += 1;
-            self.is_skipping = why.is_none();
-            self.has_skipped |= self.is_skipping;
-            if by_the_rule == Some(Why::OwnLines) || !self.seen.knows(event.inputs) {
-                self.last_news = self.events;
-            }
-            let site = self.sites.entry(event.site).or_default();
-            if self.events - std::mem::replace(&mut site.last_event, self.events) > RARE_GAP {
-                self.next_look = 0;
-            }
-            (site.kind, site.why) = (event.kind, by_the_rule.or(site.why));
-            site.growth.visit(reading.live, since_last_event);
-            self.follow_peak(event);
+            self.count(visit, why);
         }
         self.running.extend(why.map(|_| Running { visit, is_checked: by_the_rule.is_none() }));
         why
+    }
+
+    fn count(&mut self, Visit { event, own_bytes, .. }: Visit, why: Option<Why>) {
+        self.events += 1;
+        self.is_skipping = why.is_none();
+        self.has_skipped |= self.is_skipping;
+        if event.kind == Kind::Call {
+            self.is_settling = why == Some(Why::Unsettled);
+        }
+        let site = self.sites.entry(event.site).or_default();
+        if self.events - std::mem::replace(&mut site.last_event, self.events) > RARE_GAP {
+            self.next_look = 0;
+        }
+        (site.kind, site.why) = (event.kind, why.or(site.why));
+        site.growth.visit(event.reading.live, own_bytes);
+        let has_risen =
+            matches!(why, Some(Why::MoreInUse | Why::NewSegments)) && site.growth.rate().is_none();
+        if has_risen || why == Some(Why::OwnLines) || !self.seen.knows(event.inputs) {
+            self.last_news = self.events;
+        }
+        self.follow_peak(event);
     }
 
     fn follow_peak(&mut self, Event { kind, reading, .. }: Event) {

@@ -15,6 +15,7 @@ mod growth;
 mod log;
 mod progress;
 mod seen;
+mod site;
 
 pub use bounds::Bounds;
 pub use event::{Event, Kind, Obstacle, Reading, Why};

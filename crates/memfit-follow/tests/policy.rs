@@ -146,6 +146,16 @@ fn growth_is_measured_and_stops_where_its_container_does() {
 }
 
 #[test]
+fn a_call_that_leaks_only_when_it_runs_is_hardly_skipped() {
+    let mut job = Job::new(settings(true));
+    job.take(500 * MIB);
+    for _ in 0..1000 {
+        job.now.live += if job.plain(1, 100 * MIB).is_some() { 4096 } else { 0 };
+    }
+    assert!(job.now.live >= 990 * 4096, "{}", job.now.live / 4096);
+}
+
+#[test]
 fn a_run_that_is_out_of_reach_is_given_up_early_and_one_within_reach_is_not() {
     let calls_made = |total: u32| {
         let mut job = Job::settled();

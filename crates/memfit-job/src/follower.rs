@@ -71,11 +71,11 @@ with_getters! {
 
     /// `trial` is JSON, and "null" for a run that is left alone.
     #[new]
-    fn new(trial: &str, foreseen: Vec<[u64; 2]>) -> PyResult<Self> {
+    fn new(trial: &str, foreseen: Vec<[u64; 2]>, is_recorded: bool) -> PyResult<Self> {
         let trial: Option<TrialSettings> =
             serde_json::from_str(trial).map_err(|error| PyValueError::new_err(error.to_string()))?;
         let mut inner = memfit_follow::Follower::new(trial.unwrap_or_default());
-        inner.foreseen = foreseen;
+        (inner.foreseen, inner.is_recorded) = (foreseen, is_recorded);
         Ok(Self { inner, kind: Kind::Call, why: None, planned_steps: None })
     }
 

@@ -160,9 +160,7 @@ impl Plan {
             }
             // Last, since it alone leaves something unseen. The others may then not have been to blame.
             _ if settings.steers && took(Shortcut::Steering) => {
-                let follow = settings.follow.map(|follow| Follow { skips: true, stand_ins: true, ..follow });
-                let cuts = if settings.steps.is_some() { Cuts::All } else { Cuts::None };
-                *settings = TrialSettings { steers: false, follow, cuts, ..*settings };
+                settings.steers = false;
                 self.caveats = vec![caveat::not_steered(failure.last_words())];
             }
             _ => return false,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import sys
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
+from torch.nn.modules.batchnorm import _NormBase
 
 from ..learning import clock
 from ..values import reads
@@ -58,12 +61,12 @@ class Key:
         self._answers = [program.answers(self.tensors, self._draws) for program in self._programs]
         self.number = hash((self._forms, *self._answers))
 
-    def before_run(self) -> None:
+    def before_run(self, root: Module) -> None:
         """The call may replace its model's tensors, which must then be free to go."""
         if self._draws is not None:
             torch.set_rng_state(self._draws)
         self._trace = reads.begin(self.tensors if self._model.reads_values else None)
-        self.tensors = []
+        self._counts, self.tensors = _counts(root, self.tensors[self.argument_count :]), []
         self._sources = _sources()
 
     def after_run(self, root: Module, arguments: Any) -> str | None:
@@ -71,10 +74,12 @@ class Key:
         reads.end()
         model, (clock_reads, draws) = self._model, _sources()
         with _C.DisableTorchFunction():
-            state, tensors, _ = model.reach.digest(arguments, root)
+            state, tensors, argument_count = model.reach.digest(arguments, root)
         if (clock_reads, draws) != self._sources:
             return "Draws" if clock_reads == self._sources[0] else "ReadsClock"
         if state is None or self._state is None or state[0] != self._state[0]:
+            return "ChangesState"
+        if self._counts and self._counts != _counts(root, tensors[argument_count:]):
             return "ChangesState"
         if not self._trace.has_read:
             return None
@@ -89,6 +94,14 @@ class Key:
             model.programs[self._forms] = [*self._programs, program]
             self.number = hash((self._forms, *self._answers, self._trace.answers))
         return None
+
+
+def _counts(root: Module, tensors: list[Tensor]) -> list[bytes]:
+    """The real single numbers that the model keeps, which the job may read, but for a batch norm's."""
+    singles = [it for it in tensors if type(it) is Tensor and it.numel() == 1 and reads.is_real(it)]
+    modules = root.modules() if singles else ()
+    of_norms = {id(it.num_batches_tracked) for it in modules if isinstance(it, _NormBase)}
+    return [ctypes.string_at(it.data_ptr(), it.nbytes) for it in singles if id(it) not in of_norms]
 
 
 def _sources() -> tuple[int, int]:

@@ -87,7 +87,7 @@ class Calls(events.Listener):
         model, arguments = call[1], call[2:]
         if self._follower.is_exact and (layout := requests.layout()):
             self._follower.note_layout(*layout)
-        key.before_run()
+        key.before_run(model)
         try:
             result = _run_under(compiler, *call)
         except BaseException:

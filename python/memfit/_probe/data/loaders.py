@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from .. import events
-from ..core import channel
+from ..core import channel, patches
 from ..core.users_code import USER
 from ..tensors import tensors_within
 from ..trial import loops, seeds
@@ -58,6 +58,7 @@ class Loaders(events.Listener):
         self._feeds: dict[int, tuple[Callable[[], Any], Feed | None]] = {}
         self._counts: dict[object, tuple[int, int, bool, bool, int]] = {}
         self._streamed = 0
+        self._watches: list[Callable[[], None]] = []
 
     def serves(self, dataset: object) -> bool:
         owner, feed = self._feeds.get(id(dataset), (type(None), None))
@@ -65,6 +66,19 @@ class Loaders(events.Listener):
 
     def largest_in_flight(self) -> dict[str, Any] | None:
         return self.in_flight[0] or self.in_flight[1]
+
+    def watch_next_lines(self, feed: Feed | None) -> None:
+        """For `tolist` and the like on a feed's first batches. An evaluation's results only score."""
+        patches.undo(self._watches)
+        events_before = self.follower.events
+
+        def on_read(tensor: Any) -> None:
+            may_size = self.follower.is_training or self.follower.events == events_before
+            if feed is not None and may_size and reads.is_real(tensor) and reads.is_by_own_lines():
+                feed.values_are_read = True
+
+        if feed is not None and feed.batches_read < _FIRST_BATCHES and not feed.stood_in:
+            self._watches = reads.watch_plain_reads(on_read)
 
     def note_streamed(self, batch: Any, samples: int) -> None:
         self._streamed += samples
@@ -82,6 +96,7 @@ class Loaders(events.Listener):
         ):
             return None
         channel.send_once("shortcut", what="stand-ins")
+        self.watch_next_lines(None)
         reader = Reader(loader, count)
         reader.start_worker()
         if self.feed(reader, loader, is_new_pass=True) is None:
@@ -166,6 +181,7 @@ class _Fetcher:
 
     def fetch(self, indices: Any) -> Any:
         loaders, position = self._loaders, self._fetched % self._batches
+        loaders.watch_next_lines(None)
         # A loader may go from one epoch to the next with the same iterator.
         feed = loaders.feed(self._reader, self._loader, is_new_pass=self._fetched > 0 and not position)
         self._fetched += 1
@@ -180,6 +196,7 @@ class _Fetcher:
         loaders.in_flight = [loaders.in_flight[1], feed.largest_among(chosen or indices)]
         batch = self._usual(feed, indices) if chosen is None else self._worst(feed, chosen)
         self._reads = reads.by_own_lines
+        loaders.watch_next_lines(feed)
         return batch
 
     def _usual(self, feed: Feed, indices: list[int]) -> Any:

@@ -70,9 +70,8 @@ class Cycle(events.Listener):
 
     def begin(self) -> None:
         trial = channel.setting("trial")
-        follower = self.follower = native.module().Follower(
-            json.dumps(trial), channel.setting("foreseen") or []
-        )
+        foreseen, is_recorded = channel.setting("foreseen") or [], bool(channel.setting("explain"))
+        follower = self.follower = native.module().Follower(json.dumps(trial), foreseen, is_recorded)
         self._course = Course(follower, trial) if trial else None
         self._is_followed = bool(trial and trial["follow"])
         if self._course is not None:

@@ -7,6 +7,7 @@ read make a `Program`, which tells on the CPU what a later call would read, with
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ def _view(tensor: Tensor) -> _View:
     return _View(_C._storage_address(tensor), memory.layout(tensor), memory.span(tensor))
 
 
-def _is_real(tensor: Tensor) -> bool:
+def is_real(tensor: Tensor) -> bool:
     is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_dense and not (tensor.is_nested or tensor.is_meta) and memory.trust(tensor) == memory.REAL
 
@@ -79,11 +80,9 @@ def note(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], resu
     """Called after each operator that reads values out, and after all others while a call is traced."""
     global count, by_own_lines
     call = Call(operator, None, args, kwargs)
-    if all(map(_is_real, call.reads)):
+    if all(map(is_real, call.reads)):
         count += operator.is_read
-        if operator.is_read and not events.in_model():
-            caller = next(frames(USER, LIBRARY, PLUMBING), None)
-            by_own_lines += caller is not None and origin(caller.f_code.co_filename) != PLUMBING
+        by_own_lines += operator.is_read and is_by_own_lines()
         if trace is not None:
             trace.add(call, result)
     elif trace is not None:
@@ -96,22 +95,25 @@ def begin(inputs: list[Tensor] | None) -> Trace:
     begun = Trace(inputs)
     trace = begun if inputs is not None else None
     on_trace()
-
-    def read_whole(place: int) -> Callable[..., Any]:
-        def around(original: Any, *args: Any, **kwargs: Any) -> Any:
-            begun.add_plain_read(args[place])
-            return original(*args, **kwargs)
-
-        return around
-
-    # These read a tensor's memory with no operator.
-    for owner, name, place in (
-        (Tensor, "tolist", 0),
-        (Tensor, "numpy", 0),
-        (torch._VF, "_pack_padded_sequence", 1),
-    ):
-        _undo.append(patches.wrap(owner, name, read_whole(place)))
+    _undo.extend(watch_plain_reads(begun.add_plain_read))
     return begun
+
+
+def watch_plain_reads(on_read: Callable[[Tensor], None]) -> list[Callable[[], None]]:
+    """Of the functions that read a tensor's memory with no operator. Returns what ends that."""
+
+    def around(place: int, original: Any, *args: Any, **kwargs: Any) -> Any:
+        on_read(args[place])
+        return original(*args, **kwargs)
+
+    readers = ((Tensor, "tolist", 0), (Tensor, "numpy", 0), (torch._VF, "_pack_padded_sequence", 1))
+    return [patches.wrap(owner, name, functools.partial(around, place)) for owner, name, place in readers]
+
+
+def is_by_own_lines() -> bool:
+    """Whether the caller was reached from outside the job's models, and not by PyTorch itself."""
+    caller = None if events.in_model() else next(frames(USER, LIBRARY, PLUMBING), None)
+    return caller is not None and origin(caller.f_code.co_filename) != PLUMBING
 
 
 def end() -> None:
@@ -124,7 +126,7 @@ def end() -> None:
 class Trace:
     def __init__(self, inputs: list[Tensor] | None) -> None:
         self._is_noting, self._count = inputs is not None, count
-        self._inputs = [(place, _view(it)) for place, it in enumerate(inputs or ()) if _is_real(it)]
+        self._inputs = [(place, _view(it)) for place, it in enumerate(inputs or ()) if is_real(it)]
         self._known = {view.storage for _, view in self._inputs}
         self._steps: list[_Step] = []
         self.answers: tuple[Any, ...] = ()
@@ -138,15 +140,15 @@ class Trace:
 
     def add_plain_read(self, tensor: Tensor) -> None:
         global count
-        count += _is_real(tensor)
-        if self._is_noting and _is_real(tensor):
+        count += is_real(tensor)
+        if self._is_noting and is_real(tensor):
             values = memory.view(tensor)
             self._steps.append(_Step(None, (), {}, [self._source(tensor)], [], [], True))
             self.answers += (_digest(values),)
 
     def add(self, call: Call, result: Any) -> None:
         written, fresh = call.written(result), tensors_in(call.fresh(result))
-        if not all(map(_is_real, written)):
+        if not all(map(is_real, written)):
             return self.forget(written)
         reads = list(map(self._source, call.reads))
         args, kwargs = _mapped((call.args, call.kwargs), Tensor, _view)
@@ -225,7 +227,7 @@ class Program:
     def answers(self, inputs: list[Tensor], draws: Tensor | None) -> tuple[Any, ...]:
         """What a call with these inputs would read, up to the first size that differs."""
         for place, twin, size in self._sources:
-            if not _is_real(inputs[place]) or memory.span(inputs[place]) != size:
+            if not is_real(inputs[place]) or memory.span(inputs[place]) != size:
                 return ("other inputs",)
             ctypes.memmove(twin.data_ptr(), memory.view(inputs[place]).data_ptr(), size)
         if draws is not None:
