@@ -78,6 +78,12 @@ def test_verbose_shows_the_jobs_output_and_why_each_stretch_ran(memfit):
     assert re.search(r"steps \d+ to 100: skipped \d+ calls", told)
 
 
+def test_epochs_with_evaluation_need_no_second_trial(memfit):
+    job = ["--", sys.executable, JOBS / "loops.py", "some_epochs", "--samples", 8 * 30 + 3]
+    told = memfit("explain", "--gpu", "t4", "--verbose", *job).stderr
+    assert told.count("since its inputs are new") <= 5 and "surprised" not in told and "own lines" not in told
+
+
 def test_what_cannot_be_keyed_runs_and_is_named_if_it_passes_the_bound(memfit):
     answer = fit(memfit, "counts_in_the_model", 2, flags=["--effort", "0.005"])
     (message,) = [it["message"] for it in answer["caveats"] if it["code"] == "steps-not-skipped"]

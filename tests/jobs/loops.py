@@ -59,6 +59,13 @@ def epochs(optimizer):
         evaluate(loader(args.eval_batch_factor))
 
 
+def some_epochs(optimizer):
+    model.register_forward_hook(lambda *call: call[2].repeat(1 << 16))
+    for _ in range(12):
+        train((torch.zeros(len(batch), 1 << 18, device="cuda")[:, 0] for batch in loader()), optimizer)
+        evaluate(torch.zeros(len(batch), 1 << 18, device="cuda")[:, 0] for batch in loader())
+
+
 def scores_every_sample(optimizer):
     while True:
         train(loader(), optimizer)

@@ -51,7 +51,8 @@ pub struct Switchboard {
     is_watched: AtomicBool,
     /// Results may stay as they lie, since they are zeroed when first looked at.
     blanks_lazily: AtomicBool,
-    /// The thread of which the bypass has nothing more to hear, unless it is learning.
+    /// The thread of which the bypass has nothing more to hear, but for layers and while it
+    /// learns a backward pass.
     known_thread: AtomicU64,
     is_learning: AtomicBool,
     /// The operators since a skipped step's last event, counted from 1. It is 0 in a step that runs.
@@ -104,6 +105,8 @@ struct Route {
     fill_with_ones: Option<Py<PyAny>>,
     /// Its name, if it may be arithmetic on single numbers.
     arithmetic: String,
+    /// The bypass wants to hear of it in any stretch.
+    is_layer: bool,
 }
 
 type KnownRoute = Arc<(Route, Option<Arithmetic>)>;
@@ -191,7 +194,7 @@ impl Switchboard {
             return Ok(None);
         }
         let is_known = probe.thread.bind(py).call0()?.extract::<u64>()? == self.known_thread.load(Relaxed);
-        if !is_known || self.is_learning.load(Relaxed) {
+        if !is_known || route.is_layer || self.is_learning.load(Relaxed) {
             probe.note.bind(py).call1((&route.whole, args))?;
         }
         let result = launch()?;

@@ -238,7 +238,7 @@ impl Search {
     }
 
     /// A size below the answer that fragmentation could make fail all the same: the one that people would round it
-    /// down to, or the smallest in a stretch well below it that the forecast refuses.
+    /// down to, or the middle of those well below it that the forecast refuses.
     pub fn doubtful_size(&self) -> Option<u64> {
         let (answer, forecast) = (self.smallest_failure.and(self.largest_fit())?, self.forecast());
         let is_refused =
@@ -247,8 +247,12 @@ impl Search {
         let round = if power + power / 2 <= answer { power + power / 2 } else { power };
         let round = Some(round)
             .filter(|round| self.first_surprise.is_some_and(|it| it < *round) || is_refused(*round));
-        let below =
-            DOUBTFUL_THOUSANDTHS.step_by(4).map(|share| answer * share / 1000).find(|size| is_refused(*size));
+        let refused: Vec<u64> = DOUBTFUL_THOUSANDTHS
+            .step_by(4)
+            .map(|share| answer * share / 1000)
+            .filter(|size| is_refused(*size))
+            .collect();
+        let below = refused.get(refused.len().saturating_sub(1) / 2).copied();
         let is_untried = |size: &u64| {
             self.candidates.nearest(*size) == *size && self.fitted.iter().all(|it| it.batch != *size)
         };

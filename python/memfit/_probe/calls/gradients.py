@@ -32,10 +32,6 @@ def are_kept() -> bool:
     return bool(_keepers)
 
 
-def are_hollow() -> bool:
-    return any(gradients.is_hollow for gradients in _all())
-
-
 def hollow_out_idle() -> None:
     for gradients in _all():
         if gradients.missing_bytes() < 0:

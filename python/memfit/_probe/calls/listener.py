@@ -46,8 +46,8 @@ class Calls(events.Listener):
         # As the last event was decided, or ended if it ran.
         self._last = allocator.Reading(0, 0, 0, 0, 0)
         self._was_threaded = True
-        # The job freed its gradients right after the last event, so its lines since then have lacked none.
-        self._were_cleared = False
+        # Weights had hollow gradients as the job's own lines began, after the last event.
+        self._lacks_gradients = False
         self._updated_after: dict[int, int] = {}
 
     def call_model(
@@ -125,12 +125,15 @@ class Calls(events.Listener):
             key, start = self._backward
             if start is not None:
                 self._note_run(key, start, None)
-            elif skipped.waiting():
-                self._follower.note_stand_in(self._read().ever - self._last.ever)
+            else:
+                # What the loss's own backward pass took is no work of the lines that follow.
+                before, self._last = self._last, self._read()
+                self._follower.note_stand_in(self._last.ever - before.ever)
             self._backwards_run += start is not None or bool(self._trained)
             for model, call in self._trained.items() if self._trained else ():
                 self._models[model].gradients.learn(model, next_is_skipped=self._follower.would_skip(call))
             self._trained.clear()
+            self._lacks_gradients = gradients.missing_bytes() > 0
 
     def update_weights(self, optimizer: Optimizer, update: Callable[[], None]) -> None:
         if not (self._may_skip and self._is_followed(None)):
@@ -153,7 +156,7 @@ class Calls(events.Listener):
         is_elsewhere = model is not None and not self._is_on_card(model)
         self._thread = self._thread or (0 if is_elsewhere else threading.get_ident())
         if is_elsewhere or self._thread != threading.get_ident():
-            if not is_elsewhere and model is not None and self._follower.has_skipped:
+            if not is_elsewhere and model is not None and self._follower.backwards:
                 channel.caveat("other-thread", place=current_place())
             self._course.charge_aside(_WORK_OF_AN_UNFOLLOWED_CALL)
             return False
@@ -179,8 +182,9 @@ class Calls(events.Listener):
         """None skips the event. Otherwise it is the allocator's state as the event begins."""
         follower, reading, was_skipping = self._follower, self._read(), self._follower.is_skipping
         late = [graph for graph in graphs if isinstance(graph, skipped.SkippedGraph) and graph.call]
-        live = reading.live + gradients.missing_bytes() + sum([graph.missing_bytes for graph in late])
-        lacked, self._were_cleared = (bool(late), gradients.are_hollow() and not self._were_cleared), False
+        missing_gradients = gradients.missing_bytes()
+        live = reading.live + missing_gradients + sum([graph.missing_bytes for graph in late])
+        lacked, self._lacks_gradients = (bool(late), self._lacks_gradients), missing_gradients > 0
         runs = follower.runs(kind, (site, key), lacked, (max(live, 0), *reading[1:]), obstacle)
         self._last = reading
         if follower.is_surprised:
@@ -194,6 +198,7 @@ class Calls(events.Listener):
                 requests.pause()
             return None
         gradients.make_real(lets_go=kind == _CALL or bool(late))
+        self._lacks_gradients = False
         if kind != _UPDATE:
             requests.resume()
         for graph in late:
@@ -205,8 +210,8 @@ class Calls(events.Listener):
     def after_clearing(self) -> None:
         """The job has called `zero_grad`."""
         if gradients.are_kept() and self._read().allocations == self._last.allocations:
-            self._were_cleared = gradients.missing_bytes() <= 0
             gradients.hollow_out_idle()
+            self._lacks_gradients = gradients.missing_bytes() > 0
 
     def _note_run(
         self, key: int, start: allocator.Reading | None, obstacle: str | None, end: Any = None

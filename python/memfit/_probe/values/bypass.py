@@ -131,7 +131,9 @@ class Bypass(events.Listener):
         """Hears of each operator that comes to Python, if it is on CUDA or `qualifies`."""
         if self._worker != threading.get_ident():
             self._meet_thread()
-            self.tell(self._worker, self._lesson is not None, memory.blanks_lazily())
+            self.tell(
+                self._worker, self._lesson is not None and self._kind == "backward", memory.blanks_lazily()
+            )
         lesson = self._lesson
         if lesson is None or not lesson.get(operator.full_name, True):
             return

@@ -251,5 +251,6 @@ def _route(name: str, keys: Any) -> dict[str, Any]:
         and not (is_candidate or operator.is_read or operator.name == "_foreach_add_"),
         "places": operator.simple_places if gets_values and quick.is_guessed_at_once(operator) else [],
         "fill_with_ones": guesses.fill_with_ones if guesses.is_positive(operator.name) else None,
+        "is_layer": is_candidate,
         "arithmetic": operator.name if gets_values else "",
     }
