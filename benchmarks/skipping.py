@@ -1,7 +1,7 @@
 """What a skipped step costs, and how long a search of 50,000 steps takes: `skipping.py [OTHER_MEMFIT]`.
 
-A step's cost is the job's own CPU time, over its steps after the first 100. The unit is the best of two dry runs of
-ResNet-50. Another build of memfit, if one is given, has its steps timed beside this one's.
+A step's cost is the job's own CPU time, over its steps after the first 100. The unit is the best of two dry
+runs of ResNet-50. Another build of memfit, if one is given, has its steps timed beside this one's.
 """
 
 from __future__ import annotations
@@ -54,9 +54,7 @@ def main(programs: list[str]) -> None:
         seconds, _ = timed(
             programs[0], "fit", *CARD, "--memory", "2GiB", "--", sys.executable, script, "{batch}"
         )
-    print(
-        f"A search of 50,000 steps takes {seconds:.0f} s, which is {seconds / unit:.1f} units of {unit:.1f} s."
-    )
+    print(f"A search of 50,000 steps: {seconds:.0f} s, or {seconds / unit:.1f} units of {unit:.1f} s.")
 
 
 if __name__ == "__main__":
