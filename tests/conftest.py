@@ -28,8 +28,9 @@ os.environ.update(
     YOLO_OFFLINE="true",
 )
 
-# Tests run side by side, where OpenMP's idle threads would spin on a core that another test needs.
+# Tests run side by side, so neither OpenMP's idle threads nor a second trial may take another test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("MEMFIT_JOBS", "1")
 
 # A shell ignores these in a background command, as nohup does SIGHUP, and the jobs would inherit that.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):

@@ -565,5 +565,51 @@ def trimmed_by_a_list():
         step(padded[:, : max(length.tolist())].cuda())
 
 
+def on_a_plateau(has_levelled_off, with_early_stop=False):
+    """Each epoch's losses go to `has_levelled_off`, and once it says so the inputs are longer."""
+    step, length, stale = trainer(Net()), 32, 0
+    for epoch in range(14):
+        losses = [step(tokens(length)).detach() for _ in range(20)]
+        if has_levelled_off(losses) or (is_learnt and epoch == 8):
+            length, stale = 96, stale + 1
+        if with_early_stop and stale > 2:
+            break
+
+
+@job
+def scheduler_meets_a_plateau():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=3)
+    on_a_plateau(lambda losses: scheduler.step(losses[-1]) or optimizer.param_groups[0]["lr"] < 0.005)
+
+
+class Patience:
+    def __init__(self, score):
+        self.score, self.best, self.waited = score, None, 0
+
+    def __call__(self, losses):
+        score = self.score(losses)
+        if self.best is None or score < self.best:
+            self.best, self.waited = score, 0
+        else:
+            self.waited += 1
+        return self.waited > 3
+
+
+@job
+def own_patience_with_an_early_stop():
+    on_a_plateau(Patience(lambda losses: sum(loss.item() for loss in losses)), with_early_stop=True)
+
+
+@job
+def patience_on_tensors():
+    on_a_plateau(Patience(lambda losses: losses[-1]))
+
+
+@job
+def patience_on_a_numpy_mean():
+    on_a_plateau(Patience(lambda losses: np.mean([loss.item() for loss in losses])))
+
+
 if __name__ == "__main__":
     JOBS[sys.argv[1]]()

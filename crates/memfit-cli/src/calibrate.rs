@@ -8,7 +8,8 @@ use memfit_engine::calibrate::calibrate;
 
 use crate::destination::{Destination, Kind};
 use crate::exit::Exit;
-use crate::output::{self, Format, Terminal};
+use crate::output::{self, Format};
+use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  memfit calibrate --output cluster.json    # on the card's machine\n  \

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use memfit_analysis::explain::compare;
 use memfit_engine::explain::{self, STANDARD_INPUT, Subject};
-use memfit_engine::{Failure, Job};
+use memfit_engine::{Failure, Job, Known};
 use memfit_report::explain::{Against, LogReport, Report};
 
 use crate::destination::{Destination, Kind, files_of};
 use crate::exit::Exit;
 use crate::job::{CardArguments, DeviceArguments, ExtentArguments, JobArguments};
-use crate::output::{self, Format, Terminal};
+use crate::output::{self, Format};
+use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
 #[command(override_usage = "memfit explain [OPTIONS] FILE\n       memfit explain [OPTIONS] -- COMMAND...")]
@@ -107,7 +108,11 @@ impl Arguments {
 pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let file = arguments.file()?;
     let [save, page] = arguments.destinations(file)?;
-    let job = Job { echo: arguments.extent.echo(), ..arguments.job.job(&arguments.card, arguments.device) };
+    let job = Job {
+        echo: arguments.extent.echo(),
+        jobs: arguments.extent.jobs(),
+        ..arguments.job.job(&arguments.card, arguments.device)
+    };
     let baseline = arguments.against.as_deref().map(|path| match explain::read(path, None)? {
         Subject::Memory(explanation, _) => Ok((explain::name(path), explanation)),
         Subject::Log(_) => Err(Failure::usage(format!(
@@ -118,8 +123,15 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let baseline = baseline.transpose()?;
     let source = &file.map(explain::name).unwrap_or_default();
     let subject = match file {
-        Some(file) => explain::read(file, Some(&job.card))?,
-        None => explain::record(&job, arguments.extent.extent(), &Terminal::default())?,
+        Some(file) => explain::read(file, Some(&job.card)),
+        None => explain::record(&job, arguments.extent.extent(), &Terminal::default()),
+    };
+    let (subject, ended_by) = match subject {
+        Ok(subject) => (subject, None),
+        Err(mut failure) => match failure.known.take().map(|known| *known) {
+            Some(Known::Explained(subject)) => (subject, Some(failure)),
+            _ => return Err(failure),
+        },
     };
 
     let explanation = match (subject, save) {
@@ -149,6 +161,12 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let against = comparison.as_ref().map(|(source, comparison)| Against { source, comparison });
     let report = Report { source, explanation: &explanation, against };
     page.map(|page| page.write(|sink| sink.write_all(report.html().as_bytes()))).transpose()?;
+    if let Some(failure) = ended_by {
+        arguments
+            .format
+            .failure(&failure, Some(&if arguments.format.json { report.json() } else { report.text() }));
+        return Ok(Exit::Failed(failure.fault));
+    }
     arguments.print(|| report.text(), || report.json());
     Ok(Exit::of_check(!arguments.fail_on_findings || explanation.findings.is_empty()))
 }

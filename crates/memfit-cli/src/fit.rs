@@ -1,12 +1,13 @@
 //! `memfit fit`: its flags.
 
-use memfit_engine::fit::{Request, fit};
-use memfit_engine::{Failure, Job};
+use memfit_engine::fit::{Report, Request, fit};
+use memfit_engine::{Failure, Job, Known};
 use memfit_report::{Text, judged_to_json};
 
 use crate::exit::Exit;
 use crate::job::{CardArguments, DeviceArguments, ExtentArguments, JobArguments};
-use crate::output::{self, Format, Terminal};
+use crate::output::{self, Format};
+use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  memfit fit --gpu rtx-4090 -- python train.py --batch-size {batch}\n  \
@@ -84,9 +85,20 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
     let job = Job {
         search: arguments.search.clone(),
         echo: arguments.extent.echo(),
+        jobs: arguments.extent.jobs(),
         ..arguments.job.job(&arguments.card, device)
     };
-    let report = fit(&job, &request, &Terminal::default())?;
-    output::print(&if format.json { judged_to_json(&report) + "\n" } else { report.text() });
-    Ok(Exit::of_check(report.judgement().fits))
+    let written = |report: &Report| if format.json { judged_to_json(report) + "\n" } else { report.text() };
+    let answer = fit(&job, &request, &Terminal::default());
+    match answer {
+        Ok(report) => {
+            output::print(&written(&report));
+            Ok(Exit::of_check(report.judgement().fits))
+        }
+        Err(failure) => {
+            let Some(Known::Fit(report)) = failure.known.as_deref() else { return Err(failure) };
+            format.failure(&failure, Some(&written(report)));
+            Ok(Exit::Failed(failure.fault))
+        }
+    }
 }

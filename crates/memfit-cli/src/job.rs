@@ -7,6 +7,10 @@ use std::time::Duration;
 use memfit_device::parse_size;
 use memfit_engine::{CardChoice, Job};
 use memfit_launch::{Edit, Extent, MAX_DEVICES, Policy, Steps};
+use memfit_protocol::variable;
+
+/// By default. Each has a copy of the job's libraries in RAM.
+const MOST_JOBS: usize = 8;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Card")]
@@ -116,6 +120,7 @@ impl JobArguments {
             edits: self.set.clone(),
             search: None,
             echo: None,
+            jobs: 1,
             started: OnceCell::new(),
             card: CardChoice { gpu, gpu_count, memory, overhead, workspace, host_memory },
             on_cpu: device.is_cpu(),
@@ -139,6 +144,9 @@ pub struct ExtentArguments {
     /// Follow a long run, and measure its data, this many times further [default: 1]
     #[arg(long, value_name = "FACTOR", value_parser = parse_effort, conflicts_with = "steps")]
     effort: Option<f64>,
+    /// The most trials at one time; it never changes the answer [default: what the cores and the RAM allow]
+    #[arg(long, value_name = "N", env = variable::JOBS, hide_env = true, value_parser = clap::value_parser!(u16).range(1..=256))]
+    jobs: Option<u16>,
     /// Show the job's output, and why each stretch of steps ran or was skipped
     #[arg(long)]
     verbose: bool,
@@ -151,6 +159,11 @@ impl ExtentArguments {
 
     pub fn echo(self) -> Option<fn(&str)> {
         self.verbose.then_some(crate::output::echo)
+    }
+
+    pub fn jobs(self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_JOBS));
+        self.jobs.map_or_else(cores, usize::from)
     }
 
     pub fn extent(self) -> Extent {

@@ -8,6 +8,7 @@ mod fit;
 mod job;
 mod output;
 mod run;
+mod terminal;
 mod top;
 
 use std::process::ExitCode;
@@ -21,7 +22,8 @@ use memfit_report::GpusReport;
 
 use exit::Exit;
 use job::{AllocatorArgument, CardArguments, JobArguments};
-use output::{Format, Terminal};
+use output::Format;
+use terminal::Terminal;
 
 /// Will this job fit a GPU, at what batch size, and where does its memory go? Needs no GPU.
 #[derive(Parser)]
@@ -124,7 +126,7 @@ fn main() -> ExitCode {
     let passes_jobs_code = matches!(command, Ok(Command::DryRun { .. } | Command::Run(_)));
     let result = command.map_err(|error| wrong_usage(&error)).and_then(|command| command.run());
     let exit = result.unwrap_or_else(|failure| {
-        Format::from_raw_arguments().failure(&failure);
+        Format::from_raw_arguments().failure(&failure, None);
         match failure.fault {
             Fault::NoAnswer if passes_jobs_code => Exit::OwnFailure,
             fault => Exit::Failed(fault),

@@ -1,14 +1,12 @@
 //! Everything that memfit itself prints: answers to standard output, and the rest to standard error.
 
-use std::cell::OnceCell;
 use std::io::{IsTerminal, Write, stderr, stdout};
-use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use memfit_engine::{Failure, Progress, TrialRow, largest_fit};
+use memfit_engine::{Failure, largest_fit};
 use memfit_protocol::caveat::{Caveat, Severity};
 use memfit_report::{Text, text, to_json};
 use serde::Serialize;
+use serde_json::Value;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Format {
@@ -28,14 +26,16 @@ impl Format {
         print(&if self.json { to_json(report, caveats) + "\n" } else { report.text_with(caveats) });
     }
 
-    pub fn failure(self, failure: &Failure) {
+    /// `known` is the answer so far, in this format.
+    pub fn failure(self, failure: &Failure, known: Option<&str>) {
+        known.filter(|_| !self.json).into_iter().for_each(print);
         if let Some(output) = failure.error.output.as_deref().filter(|output| !output.is_empty()) {
             let _ = writeln!(stderr(), "{}\n", text::printable(output));
         }
         // Before the error, which stays the last line.
         let telling =
             failure.caveats.iter().filter(|it| matches!(it.severity, Severity::Fatal | Severity::Unseen));
-        telling.for_each(|caveat| note(&caveat.message));
+        telling.filter(|_| known.is_none()).for_each(|caveat| note(&caveat.message));
         note(&failure.error.message);
         if self.json {
             let mut keys = serde_json::json!({"error": failure.error});
@@ -43,7 +43,13 @@ impl Format {
                 keys["largest_fitted"] = largest_fit(trials).and_then(|trial| trial.batch_size).into();
                 keys["trials"] = serde_json::json!(trials);
             }
-            let _ = writeln!(stdout(), "{}", to_json(&keys, &failure.caveats));
+            let mut json = to_json(&keys, &failure.caveats);
+            if let Some(Value::Object(mut answer)) = known.and_then(|known| serde_json::from_str(known).ok())
+            {
+                answer.extend(keys.as_object().cloned().unwrap_or_default());
+                json = format!("{:#}", Value::Object(answer));
+            }
+            let _ = writeln!(stdout(), "{json}");
         }
     }
 }
@@ -61,33 +67,4 @@ pub fn note(message: &str) {
 pub fn echo(line: &str) {
     let clear = if stderr().is_terminal() { "\r\x1b[K" } else { "" };
     let _ = writeln!(stderr(), "{clear}{}", text::printable(line));
-}
-
-/// Shows the engine's steps on one line, and clears it when dropped. A log gets a line for each trial instead.
-#[derive(Default)]
-pub struct Terminal(OnceCell<ProgressBar>);
-
-impl Progress for Terminal {
-    fn step(&self, what: &str) {
-        self.0.get_or_init(spinner).set_message(what.to_owned());
-    }
-
-    fn trial_ended(&self, context: &str, trial: &TrialRow) {
-        if !stderr().is_terminal() {
-            note(&format!("{context}{}", trial.text()));
-        }
-    }
-
-    fn note(&self, message: &str) {
-        self.0.get().map_or_else(|| note(message), |spinner| spinner.suspend(|| note(message)));
-    }
-}
-
-fn spinner() -> ProgressBar {
-    let style = ProgressStyle::with_template("{spinner} {wide_msg} {elapsed}");
-    let spinner = ProgressBar::new_spinner()
-        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()))
-        .with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(Duration::from_millis(120));
-    spinner
 }

@@ -15,7 +15,8 @@ use memfit_report::{Text, to_json};
 use crate::destination::{Destination, Kind, files_of};
 use crate::exit::Exit;
 use crate::job::AllocatorArgument;
-use crate::output::{Terminal, note};
+use crate::output::note;
+use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
 #[command(after_help = "Limits are cooperative: they stop mistakes, and are no security boundary.\n\n\

@@ -49,6 +49,11 @@ impl Service {
         std::thread::Builder::new().spawn(move || serve(&listener, &helper))?;
         Ok(Self(path))
     }
+
+    /// Lets those who ask in `folder` reach it too.
+    pub fn link_from(&self, folder: &Path) -> io::Result<()> {
+        std::fs::hard_link(&self.0, folder.join(SOCKET))
+    }
 }
 
 impl Drop for Service {

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Failure, Fault};
-use crate::job::Progress;
+use crate::progress::Progress;
 
 /// A real peak may pass the dry run's by this share.
 pub const TOLERANCE: f64 = 0.02;

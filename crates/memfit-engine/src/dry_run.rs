@@ -7,15 +7,18 @@ use memfit_launch::DryRun;
 use memfit_protocol::{SEARCHED, Serving, caveat};
 
 use crate::failure::Failure;
-use crate::job::{Job, Progress};
+use crate::job::Job;
 use crate::off_card::OffCardUse;
+use crate::progress::Progress;
 
 /// Standard output is the job's, so what there is to say of the run goes to `progress` as notes.
 pub fn dry_run(job: &Job, progress: &dyn Progress) -> Result<ExitStatus, Failure> {
     job.attempt(progress, |attempt| {
         let card = attempt.choose(&job.card)?;
         let budget = card.budget(1.0)?;
-        let DryRun { status, mut run } = memfit_launch::dry_run(attempt.session(&card.null_card(budget))?)?;
+        let mut caveats = Vec::new();
+        let ended = memfit_launch::dry_run(&attempt.session(&card.null_card(budget))?, &mut caveats);
+        let DryRun { status, mut run } = ended.map_err(|error| Failure { caveats, ..error.into() })?;
         if run.used_cuda {
             progress.note(&format!(
                 "dry run on {}: peak {} allocated and {} reserved, of {} usable",

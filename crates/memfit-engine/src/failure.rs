@@ -1,10 +1,12 @@
 //! Why a question has no answer.
 
-use memfit_launch::Error;
 use memfit_launch::limit::RunError;
+use memfit_launch::{Error, Run};
 use memfit_protocol::{Caveat, HUB_FAILED, JOB_SWALLOWS_ERRORS, Line, Ranks};
 use serde::Serialize;
 
+use crate::explain::Subject;
+use crate::fit::Report;
 use crate::trial_row::TrialRow;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +37,13 @@ impl ErrorReport {
     }
 }
 
+/// The answer so far, when the user or the clock ends the wait.
+#[derive(Debug)]
+pub enum Known {
+    Fit(Report),
+    Explained(Subject),
+}
+
 #[derive(Debug)]
 pub struct Failure {
     pub fault: Fault,
@@ -42,7 +51,10 @@ pub struct Failure {
     /// What was known of the job when it failed.
     pub caveats: Vec<Caveat>,
     /// Those that a search had finished, when the user or the clock ended it.
-    pub trials: Option<Vec<TrialRow>>,
+    pub trials: Option<Box<[TrialRow]>>,
+    pub known: Option<Box<Known>>,
+    /// The run that was waited for, as far as it came.
+    pub(crate) unfinished: Option<Box<Run>>,
     /// Set when there can be an answer after all, if the job is run again with this in mind.
     pub(crate) surprise: Option<Surprise>,
 }
@@ -57,7 +69,15 @@ impl Failure {
     pub fn new(fault: Fault, code: &str, message: impl Into<String>) -> Self {
         let message = memfit_secrets::hide(&message.into());
         let error = ErrorReport { code: code.to_owned(), message, output: None, stood: None };
-        Self { fault, error: Box::new(error), caveats: Vec::new(), trials: None, surprise: None }
+        Self {
+            fault,
+            error: Box::new(error),
+            caveats: Vec::new(),
+            trials: None,
+            known: None,
+            unfinished: None,
+            surprise: None,
+        }
     }
 
     pub fn bad_input(code: &str, message: impl Into<String>) -> Self {
@@ -70,6 +90,12 @@ impl Failure {
 
     pub(crate) fn is_giving_up(&self) -> bool {
         matches!(self.fault, Fault::Interrupted(_)) || self.error.code == "timeout"
+    }
+
+    /// Only a failure that ends the wait has an answer beside it.
+    pub(crate) fn knowing(mut self, known: Known) -> Self {
+        self.known = self.is_giving_up().then(|| Box::new(known));
+        self
     }
 
     /// `circumstance` goes after "the job failed", and `advice` at the end.
@@ -125,10 +151,11 @@ impl From<Error> for Failure {
             Error::Server => Some(Surprise::Server),
             _ => None,
         };
-        if let Error::Timeout(_, Some(stood)) | Error::Interrupted(_, Some(stood)) = error {
-            failure.error.message =
-                format!("{}. The job stood at {}:{}", failure.error.message, stood.file, stood.line);
-            failure.error.stood = Some(stood);
+        if let Error::Timeout(_, known) | Error::Interrupted(_, known) = error {
+            if let Some(Line { file, line }) = &known.stood {
+                failure.error.message = format!("{}. The job stood at {file}:{line}", failure.error.message);
+            }
+            (failure.error.stood, failure.unfinished) = (known.stood, known.run);
         }
         failure
     }

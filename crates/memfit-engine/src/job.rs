@@ -1,33 +1,17 @@
 //! A job for the null GPU, and one attempt to answer a question about it.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::OnceCell;
 use std::ffi::OsString;
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use memfit_launch::limit::RunError;
-use memfit_launch::{CardSpec, Edit, JobCommand, Policy, Session, Values};
+use memfit_launch::{CardSpec, Edit, Extent, JobCommand, Policy, Session, Trials, Values};
 use memfit_protocol::{Caveat, Ranks, SEARCHED, caveat};
 
 use crate::card::{CardChoice, ChosenCard};
 use crate::failure::{Failure, Surprise};
-use crate::trial_row::TrialRow;
-
-/// Hears what the engine is doing.
-pub trait Progress {
-    /// What is under way, until the next call or the answer.
-    fn step(&self, what: &str);
-
-    /// `context` is the card or the change that it was for, where there are several.
-    fn trial_ended(&self, context: &str, trial: &TrialRow);
-
-    /// What the user should know now, and not only with the answer.
-    fn note(&self, message: &str);
-
-    fn warn(&self, message: &str) {
-        self.note(&format!("warning: {message}"));
-    }
-}
+use crate::progress::Progress;
 
 pub struct Job {
     pub command: Vec<OsString>,
@@ -41,6 +25,8 @@ pub struct Job {
     pub on_cuda_pool: bool,
     pub policy: Policy,
     pub timeout: Option<Duration>,
+    /// The most runs at one time.
+    pub jobs: usize,
     /// The one rank of a distributed job to run.
     pub rank: Option<u32>,
     /// Gets each line of the job's output in trials.
@@ -68,7 +54,7 @@ impl Job {
             ranks: None,
             is_server: false,
             warnings: Vec::new(),
-            latest_caveats: Rc::default(),
+            latest_caveats: Arc::default(),
         })
     }
 
@@ -111,7 +97,7 @@ pub struct Attempt<'a> {
     pub is_server: bool,
     /// The caveats that the user has heard before the job's start.
     pub warnings: Vec<Caveat>,
-    latest_caveats: Rc<RefCell<Vec<Caveat>>>,
+    latest_caveats: Arc<Mutex<Vec<Caveat>>>,
 }
 
 impl Attempt<'_> {
@@ -142,9 +128,7 @@ impl Attempt<'_> {
     pub fn session(&mut self, card: &CardSpec) -> Result<Session, Failure> {
         let job = self.job;
         let mut session = Session::new(self.command.clone(), card, job.policy, self.started, job.timeout)?;
-        if let Some(rank) = self.ranks_to_try()?.first() {
-            session.stand_for(*rank);
-        }
+        session.rank = self.ranks_to_try()?.first().copied();
         if job.on_cuda_pool {
             session.use_cuda_pool();
         }
@@ -152,7 +136,6 @@ impl Attempt<'_> {
             session.use_host_pool();
         }
         session.echo = job.echo;
-        session.latest_caveats = Rc::clone(&self.latest_caveats);
         session.ranks_per_node = self.ranks.map_or(1, |ranks| ranks.ranks_per_node);
         if self.ranks.is_none() && !self.is_server {
             self.warnings = session.sandbox.caveats();
@@ -162,9 +145,17 @@ impl Attempt<'_> {
         Ok(session)
     }
 
-    pub fn with_caveats(&self, mut failure: Failure) -> Failure {
-        let own = std::mem::take(&mut failure.caveats);
-        Failure { caveats: self.conclude([own, self.latest_caveats.take()].concat()), ..failure }
+    pub fn trials(&self, session: Session, extent: Extent, are_many: bool) -> Trials {
+        // A server's work is in processes that it starts itself, and that fill this machine's RAM.
+        let (jobs, are_many) = if self.is_server { (1, false) } else { (self.job.jobs, are_many) };
+        let mut trials = Trials::new(session, extent, jobs, are_many);
+        trials.latest_caveats = Arc::clone(&self.latest_caveats);
+        trials
+    }
+
+    pub fn with_caveats(&self, failure: Failure) -> Failure {
+        let failure = with_latest(failure, &self.latest_caveats);
+        Failure { caveats: self.conclude(failure.caveats.clone()), ..failure }
     }
 
     /// An answer's whole list: its own caveats, and then those of the way in which the job was run.
@@ -172,4 +163,9 @@ impl Attempt<'_> {
         let idle_rank = self.job.rank.filter(|_| self.ranks.is_none()).map(caveat::not_distributed);
         caveat::merge(own.into_iter().chain(self.warnings.clone()).chain(idle_rank))
     }
+}
+
+pub fn with_latest(mut failure: Failure, latest: &Mutex<Vec<Caveat>>) -> Failure {
+    failure.caveats.append(&mut latest.lock().unwrap_or_else(PoisonError::into_inner));
+    failure
 }

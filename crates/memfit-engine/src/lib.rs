@@ -8,13 +8,15 @@ mod failure;
 pub mod fit;
 mod job;
 mod off_card;
+mod progress;
 pub mod run;
 pub mod top;
 mod trial_row;
 
 pub use card::{CardChoice, HOST_NAME};
 pub use dry_run::dry_run;
-pub use failure::{ErrorReport, Failure, Fault};
-pub use job::{Job, Progress};
+pub use failure::{ErrorReport, Failure, Fault, Known};
+pub use job::Job;
 pub use off_card::{HOST_RAM, OffCardUse};
+pub use progress::{Progress, SoFar};
 pub use trial_row::{TrialRow, largest_fit};

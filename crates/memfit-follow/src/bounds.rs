@@ -98,6 +98,10 @@ impl Bounds {
         self.spent >= self.patience
     }
 
+    pub fn share_spent(&self) -> f64 {
+        self.spent / self.end
+    }
+
     pub fn ends_whole_trial(&self) -> bool {
         self.spent >= self.end
     }

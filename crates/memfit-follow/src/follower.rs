@@ -27,6 +27,9 @@ const QUIET_CALLS: u64 = 200;
 /// How far a trial goes in search of an evaluation, in multiples of the steps wanted.
 const EXPLORING_FACTOR: u64 = 12;
 
+/// A trial on a plateau goes on for this many epochs, which few jobs outwait.
+const MOST_PATIENCE: u64 = 32;
+
 /// What the job's side is to do before it goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
@@ -305,9 +308,7 @@ impl Follower {
         if !self.bounds.is_impatient() {
             return None;
         }
-        let grows_here =
-            self.sites.values().any(|site| site.last_event == self.events && site.growth.rate().is_some());
-        if grows_here && self.carried_at.is_none() && !self.progress.was_cut {
+        if self.growth(false).is_some() && self.carried_at.is_none() && !self.progress.was_cut {
             self.carried_at = Some(self.events);
             return Some(Order::Carry);
         }
@@ -325,9 +326,15 @@ impl Follower {
         self.events > horizon && has_settled && !(follow.whole && self.growth(true).is_some())
     }
 
+    /// The optimizer has its state, or calls for inference have begun to repeat.
+    pub fn has_settled(&self) -> bool {
+        self.progress.steps() >= FEWEST_STEPS || (!self.progress.trains() && self.has_skipped)
+    }
+
     fn has_seen_cycle(&self) -> bool {
         let progress = &self.progress;
         match progress.step_of_evaluation {
+            _ if self.trial.levels_off => progress.epochs > MOST_PATIENCE,
             Some(step) => progress.steps() >= step + STEPS_AFTER_EVALUATION,
             None if progress.trains() => progress.steps() > 2 * progress.steps_wanted.unwrap_or(0),
             None => self.is_skipping,
@@ -394,6 +401,6 @@ impl Follower {
             None if shapes_varied || self.progress.step_of_evaluation.is_some() => self.events,
             None => self.quiet.event_of_peak + 2,
         };
-        Some(Horizon { events, is_sharp: false })
+        Some(Horizon::at(events))
     }
 }

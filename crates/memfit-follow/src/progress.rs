@@ -69,7 +69,7 @@ pub struct Progress {
     pub step_of_evaluation: Option<u64>,
     evaluated_untrained: bool,
     inferences: u64,
-    epochs: u64,
+    pub epochs: u64,
     trained_models: HashSet<u64>,
     /// Those that are open, oldest first.
     passes: Vec<Pass>,

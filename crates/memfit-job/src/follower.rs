@@ -65,6 +65,8 @@ with_getters! {
         is_surprised: bool = it.is_surprised,
         share_run: f64 = it.bounds().spent_running,
         share_skipped: f64 = it.bounds().spent - it.bounds().spent_running,
+        share_spent: f64 = it.bounds().share_spent(),
+        has_settled: bool = it.has_settled(),
         is_past_overtime: bool = it.bounds().is_past_overtime(),
         costliest: Option<(u64, &'static str)> = it.costliest().map(|(site, why)| (site, why.words())),
     }

@@ -25,6 +25,13 @@ pub struct JobCommand {
     pub(crate) variant: Values,
 }
 
+/// The runs of a session all have the same edits.
+impl PartialEq for JobCommand {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.words, &self.variant) == (&other.words, &other.variant)
+    }
+}
+
 impl JobCommand {
     /// `None` if there are no words.
     pub fn new(mut words: Vec<OsString>, edits: Vec<Edit>, searched: String) -> Option<Self> {

@@ -11,12 +11,11 @@ use memfit_protocol::variable;
 
 const PROGRAM_NAME: &str = "dry-run-cudnn";
 
-/// `card` is the folder of the job's null card.
-pub fn serve(card: &Path, spec: &CardSpec) -> std::io::Result<Service> {
+pub fn serve(folder: &Path, spec: &CardSpec) -> std::io::Result<Service> {
     // cuDNN links to the driver, and gets the null GPU. What it does there must not count as the job's.
-    let own_card = card.join("of-cudnn");
+    let own_card = folder.join("card");
     NullCard::create(&own_card, spec)?;
-    Service::start(card, move || {
+    Service::start(folder, move || {
         let mut command = Command::new("/proc/self/exe");
         // Without the variables that would have it write logs.
         command.arg0(PROGRAM_NAME).env_clear().env(variable::NULL_CARD, &own_card).current_dir(&own_card);

@@ -6,7 +6,16 @@ use std::time::Duration;
 
 use memfit_protocol::Line;
 
-/// A `Line` is where the job stood.
+use crate::Run;
+
+/// What is known of a run when the user or the clock ends the wait for it.
+#[derive(Debug, Default)]
+pub struct Unfinished {
+    pub stood: Option<Line>,
+    /// As far as it came.
+    pub run: Option<Box<Run>>,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -32,9 +41,9 @@ pub enum Error {
     #[error("the job called {0}, which the null GPU lacks, so memfit cannot answer; please report that name")]
     MissingFunction(String),
     #[error("no answer within {} s; allow more with --timeout", .0.as_secs_f64())]
-    Timeout(Duration, Option<Line>),
+    Timeout(Duration, Unfinished),
     #[error("interrupted by signal {0}")]
-    Interrupted(i32, Option<Line>),
+    Interrupted(i32, Unfinished),
     #[error("{} is missing from this installation; reinstall memfit", .0.display())]
     Incomplete(PathBuf),
     #[error("the probe sent what this program does not understand ({0}); reinstall memfit")]

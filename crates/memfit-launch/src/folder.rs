@@ -5,9 +5,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use memfit_protocol::{Line, Record, Settings, file};
+use memfit_null_card::NullCard;
+use memfit_protocol::{Caveat, Line, Record, Settings, Standing, caveat, file};
 
-use crate::{Error, output};
+use crate::{Error, JobCommand, Values, edit, output};
 
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
@@ -42,6 +43,25 @@ impl RunFolder {
         })
     }
 
+    /// Saves the edited files in the run's folder, and pairs each with the file that it stands for. A notebook's cells
+    /// go there too.
+    pub fn replacements(
+        &self,
+        command: &JobCommand,
+        values: &Values,
+    ) -> Result<Vec<(PathBuf, PathBuf)>, Error> {
+        let save = |(number, (file, contents)): (usize, (PathBuf, Vec<u8>))| {
+            let copy = self.path.join(format!("edited-{number}"));
+            Ok(std::fs::write(&copy, contents).map(|()| (copy, file))?)
+        };
+        let edited = command.edited_files(values)?;
+        if let Some(notebook) = command.notebook(values) {
+            let cells = serde_json::Value::from(edit::code_cells(&notebook, &edited)?);
+            std::fs::write(self.path.join(file::CELLS), cells.to_string())?;
+        }
+        edited.into_iter().enumerate().map(save).collect()
+    }
+
     fn show_new_output(&mut self) -> io::Result<()> {
         let Some((output, echo)) = &mut self.shown else { return Ok(()) };
         while output.read_until(b'\n', &mut self.unfinished_output)? > 0
@@ -72,27 +92,39 @@ impl RunFolder {
         Ok(self.show_new_output()?)
     }
 
-    /// Adds the line at which the job stands to an error that ends the wait for it.
-    pub fn with_line(&mut self, error: Error) -> Error {
-        match error {
-            Error::Timeout(limit, _) => Error::Timeout(limit, self.ask_where()),
-            Error::Interrupted(signal, _) => Error::Interrupted(signal, self.ask_where()),
-            other => other,
-        }
+    /// Has the probe say where the job stands, and stop there with its summary.
+    pub fn ask_to_stop(&self) -> io::Result<()> {
+        File::create(self.path.join(file::WHERE)).map(drop)
     }
 
     /// `None` if the job is in native code that holds Python's lock, or has no probe.
-    fn ask_where(&mut self) -> Option<Line> {
-        File::create(self.path.join(file::WHERE)).ok()?;
-        let asked = Instant::now();
-        while asked.elapsed() < ANSWER_WAIT {
-            self.read_new_records().ok()?;
-            if let Some(Record::Stood(line)) = self.records.iter().find(|it| matches!(it, Record::Stood(_))) {
-                return Some(line.clone());
-            }
+    pub fn wait_for_stop(&mut self, patience: Duration) -> Option<Line> {
+        let (asked, mut stood) = (Instant::now(), None);
+        while !self.was_stopped() && asked.elapsed() < if stood.is_some() { patience } else { ANSWER_WAIT } {
             std::thread::sleep(ANSWER_WAIT / 50);
+            self.read_new_records().ok()?;
+            stood = self
+                .records
+                .iter()
+                .find_map(|it| if let Record::Stood(line) = it { Some(line.clone()) } else { None });
         }
-        None
+        stood
+    }
+
+    pub fn standing(&self) -> Option<Standing> {
+        self.records
+            .iter()
+            .rev()
+            .find_map(|it| if let Record::Standing(now) = it { Some(*now) } else { None })
+    }
+
+    /// Those of a run that may have no result.
+    pub fn caveats_so_far(&self, card: &NullCard) -> Vec<Caveat> {
+        let of_probe = self.records.iter().filter_map(|record| match record {
+            Record::Caveat { code, details } => caveat::from_details(code, details),
+            _ => None,
+        });
+        of_probe.chain(card.observe().map(|seen| seen.guesses).unwrap_or_default()).collect()
     }
 
     pub fn was_stopped(&self) -> bool {

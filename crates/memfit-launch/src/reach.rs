@@ -1,12 +1,15 @@
 //! How much of the job each trial runs, and what is given up when the job fails for a shortcut.
 
-use memfit_null_card::CardSpec;
-use memfit_protocol::{Caveat, Cuts, Follow, Horizon, Shortcut, TrialSettings, caveat, variable};
+use memfit_protocol::{
+    Caveat, Cuts, Follow, Horizon, Line, Reach, Shortcut, TrialSettings, caveat, variable,
+};
 
-use crate::{Ending, Run};
+use crate::{Ending, Run, Trial};
 
 const AUTO_STEPS: u64 = 5;
 const PAST_A_FAILURE: f64 = 3.0;
+/// A run on a plateau counts in place of the whole one if its peak is this many times as high.
+const NOTABLY_MORE: f64 = 1.01;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Steps {
@@ -25,23 +28,15 @@ pub struct Extent {
     pub effort: f64,
 }
 
-/// For [`Steps::Auto`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    /// Passes are cut short, and after the first trial the run stops where that one last met something new.
-    Short,
-    Whole,
-}
-
 #[derive(Clone)]
 pub(crate) struct Plan {
     settings: TrialSettings,
-    pub reach: Reach,
-    /// Short trials would be no quicker, or have been wrong.
-    pub is_always_whole: bool,
-    /// Then short trials cut no pass, but stop well past the event at which a whole one failed at this batch.
-    pub failure: Option<(u64, u64)>,
-    pub batch: Option<u64>,
+    /// Short trials would be no quicker.
+    is_always_whole: bool,
+    /// Where the job compares its losses or scores with earlier ones.
+    pub compares: Option<Line>,
+    /// Then trials that only propose are made on a plateau.
+    pub needs_most_on_a_plateau: bool,
     /// Some short trial has fitted, and so has told the others how far to go.
     has_scouted: bool,
     /// Where earlier trials were surprised.
@@ -68,66 +63,74 @@ impl Plan {
             effort,
             room_bytes: None,
         });
-        let settings = TrialSettings { steps: count, explore, cuts, horizon: None, follow, steers: true };
+        let settings = TrialSettings {
+            steps: count,
+            explore,
+            cuts,
+            horizon: None,
+            follow,
+            steers: true,
+            levels_off: false,
+        };
         Self {
             settings,
-            reach: Reach::Short,
             is_always_whole: false,
-            failure: None,
-            batch: None,
+            compares: None,
+            needs_most_on_a_plateau: false,
             has_scouted: false,
             foreseen: Vec::new(),
             caveats: Vec::new(),
         }
     }
 
-    pub fn leave_out_outliers(&mut self, is_on: bool) {
-        if let Some(follow) = &mut self.settings.follow {
-            follow.without_outliers = is_on;
-        }
+    pub fn leave_out_outliers(&mut self) {
+        self.settings.follow.iter_mut().for_each(|follow| follow.without_outliers = true);
     }
 
-    fn is_whole(&self) -> bool {
-        self.settings.follow.is_some_and(|follow| {
-            !follow.without_outliers && (self.is_always_whole || self.reach == Reach::Whole)
-        })
+    /// For a trial in which the job does not learn. `None` if that could change nothing.
+    pub fn levelling_off(&self) -> Option<Self> {
+        let settings = TrialSettings { levels_off: true, horizon: None, ..self.settings };
+        (self.compares.is_some() && self.settings.follow.is_some() && !self.settings.levels_off)
+            .then(|| Self { settings, foreseen: Vec::new(), ..self.clone() })
     }
 
-    fn early_end(&self) -> Option<u64> {
-        let (events, failed) = self.failure.filter(|_| self.reach == Reach::Short && self.is_whole())?;
+    pub fn needs_more(levelled: &Run, whole: &Run) -> bool {
+        levelled.peaks.peak_requested_bytes as f64 > whole.peaks.peak_requested_bytes as f64 * NOTABLY_MORE
+    }
+
+    fn levels_off(&self, trial: &Trial) -> bool {
+        self.settings.levels_off || (self.needs_most_on_a_plateau && trial.reach != Reach::Whole)
+    }
+
+    fn is_whole(&self, trial: &Trial) -> bool {
+        self.settings.follow.is_some_and(|follow| !follow.without_outliers)
+            && !self.levels_off(trial)
+            && (self.is_always_whole || trial.reach != Reach::Short)
+    }
+
+    fn early_end(&self, trial: &Trial) -> Option<u64> {
+        let Reach::Past { events, size } = trial.reach else { return None };
         // A smaller batch takes more steps to the same point of an epoch.
-        let stretch = (failed as f64 / self.batch? as f64).max(1.0);
-        Some((events as f64 * stretch * PAST_A_FAILURE) as u64)
+        let stretch = (size as f64 / trial.size? as f64).max(1.0);
+        self.is_whole(trial).then_some((events as f64 * stretch * PAST_A_FAILURE) as u64)
     }
 
-    /// `card` is `None` for the real one, whose steps take their full time.
-    pub fn settings(&self, card: Option<&CardSpec>) -> TrialSettings {
-        let whole = self.is_whole();
-        let follow = self.settings.follow.zip(card).map(|(follow, card)| Follow {
-            whole,
-            room_bytes: (!card.overcommit).then(|| card.total_bytes.saturating_sub(card.held_bytes)),
-            ..follow
-        });
-        let early_end = self.early_end().filter(|_| follow.is_some());
-        let keeps_horizon = !whole && follow.is_some() == self.settings.follow.is_some();
+    pub fn settings(&self, trial: &Trial) -> TrialSettings {
+        let (whole, levels_off, card) = (self.is_whole(trial), self.levels_off(trial), &trial.card);
+        let room_bytes = (!card.overcommit).then(|| card.total_bytes.saturating_sub(card.held_bytes));
+        let of_scout = self.settings.horizon.filter(|_| !whole && !levels_off);
         TrialSettings {
-            follow,
-            horizon: self.settings.horizon.filter(|_| keeps_horizon).or(early_end.map(Horizon::at)),
+            follow: self.settings.follow.map(|follow| Follow { whole, room_bytes, ..follow }),
+            horizon: of_scout.or(self.early_end(trial).map(Horizon::at)),
+            levels_off,
             ..self.settings
         }
     }
 
-    /// A plan that repeats the start of `run`, and the peak that it should reach.
-    pub fn for_repeat(&self, run: &Run) -> (Self, u64) {
-        let mut plan = self.clone();
-        let (horizon, peak_bytes) = match &run.opening {
-            Some(opening) => (Some(Horizon::right_at(opening.events)), opening.peak_bytes),
-            None => (run.horizon, run.peaks.peak_requested_bytes),
-        };
-        if !self.is_whole() {
-            plan.settings.horizon = horizon;
-        }
-        (plan, peak_bytes)
+    /// Its steps take their full time.
+    pub fn for_a_real_card(&self) -> TrialSettings {
+        let horizon = self.settings.horizon.filter(|_| self.settings.follow.is_none());
+        TrialSettings { follow: None, horizon, ..self.settings }
     }
 
     /// Has later trials run the steps in which this one was surprised. False if there were none.
@@ -169,14 +172,15 @@ impl Plan {
     }
 
     /// Learns from a run that did not fail, and completes its account.
-    pub fn conclude(&mut self, run: &mut Run) {
-        let was_whole = self.is_whole();
-        let went_to_end = was_whole && (self.early_end().is_none() || run.coverage.whole_run);
-        run.is_final = went_to_end || !run.followed || run.coverage.completed;
-        if run.fitted() && !was_whole && !std::mem::replace(&mut self.has_scouted, true) {
+    pub fn conclude(&mut self, trial: &Trial, run: &mut Run) {
+        let (was_whole, was_levelled) = (self.is_whole(trial), self.levels_off(trial));
+        let went_to_end = was_whole && (self.early_end(trial).is_none() || run.coverage.whole_run);
+        run.is_final = went_to_end || !run.followed || (run.coverage.completed && !was_levelled);
+        if run.fitted() && !was_whole && !was_levelled && !std::mem::replace(&mut self.has_scouted, true) {
             self.settings.horizon = run.horizon;
             self.is_always_whole = run.followed && run.horizon.is_none();
         }
+        self.compares = self.compares.take().or(run.compares.take());
         run.caveats.extend(self.caveats.iter().cloned());
     }
 }

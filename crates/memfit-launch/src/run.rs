@@ -1,12 +1,13 @@
 //! Turns a finished run's records, and what the null card saw, into one account.
 
+use std::collections::BTreeSet;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use memfit_null_card::Observations;
 use memfit_protocol::{
-    Caveat, Coverage, Cuts, FrameworkPool, Horizon, Opening, OutOfMemory, PeakAt, Peaks, Rank, Record,
+    Caveat, Coverage, Cuts, FrameworkPool, Horizon, Line, Opening, OutOfMemory, PeakAt, Peaks, Rank, Record,
     Serving, Shortcut, Summary, Survey, TrainingData, caveat, file,
 };
 use memfit_trace::{TieBreak, Workload};
@@ -30,6 +31,10 @@ const OUT_OF_MEMORY_WORDS: &[&str] = &[
     "unhandled cuda error",
 ];
 
+/// No other size mends these, and the user should hear of them at once.
+const ERRORS_OF_ANY_SIZE: &[&str] =
+    &["ImportError", "NotFoundError", "SyntaxError", "NameError", "AttributeError", "TypeError", "OSError"];
+
 /// The job failed for a reason other than memory.
 #[derive(Clone, Debug)]
 pub struct Failure {
@@ -44,8 +49,13 @@ pub struct Failure {
 
 impl Failure {
     /// The job's own error if it printed one.
-    pub(crate) fn last_words(&self) -> &str {
+    pub fn last_words(&self) -> &str {
         last_error(&self.output).unwrap_or(&self.how)
+    }
+
+    /// Whether the job might run at another size.
+    pub fn may_be_for_its_size(&self) -> bool {
+        self.hint.is_none() && !ERRORS_OF_ANY_SIZE.iter().any(|name| self.last_words().contains(name))
     }
 }
 
@@ -90,6 +100,8 @@ pub struct Run {
     pub peak_at: Option<PeakAt>,
     /// A trial of the whole run would see no more than this one did.
     pub is_final: bool,
+    pub events: u64,
+    pub has_settled: bool,
     pub shapes_varied: bool,
     pub caveats: Vec<Caveat>,
     pub workload: Option<Workload>,
@@ -97,11 +109,14 @@ pub struct Run {
     pub smallest_workspace: Option<u64>,
     pub training_data: Option<TrainingData>,
     pub rank: Option<Rank>,
+    requests: Option<(PathBuf, TieBreak)>,
     pub(crate) horizon: Option<Horizon>,
     pub(crate) opening: Option<Opening>,
     /// It followed the run, skipping what it could.
     pub followed: bool,
     pub(crate) shortcuts: Vec<Shortcut>,
+    /// Where it compares its losses or scores with earlier ones.
+    pub(crate) compares: Option<Line>,
     pub(crate) surprises: Vec<[u64; 2]>,
     /// The cuts that would leave alone one kind of loader that this run cut short.
     pub(crate) gentler_cuts: Option<Cuts>,
@@ -115,7 +130,6 @@ impl Run {
         status: Option<ExitStatus>,
         on_card: &Observations,
     ) -> Result<Self, Error> {
-        session.keep_caveats(folder);
         if let Some(name) = on_card.missing_functions.first() {
             return Err(Error::MissingFunction(name.clone()));
         }
@@ -145,6 +159,7 @@ impl Run {
                         if *oldest_segment_first { TieBreak::OldestSegment } else { TieBreak::LowestAddress };
                     let saved = std::fs::read(folder.path.join(file))?;
                     run.workload = requests::parse(&saved, ties, &on_card.workspaces);
+                    run.requests = Some((folder.path.join(file), ties));
                 }
                 Record::TrainingData(data) => run.training_data = Some(*data),
                 Record::Cut { loader } if loader == "training" => {
@@ -152,6 +167,7 @@ impl Run {
                 }
                 Record::Cut { .. } => run.gentler_cuts = Some(Cuts::Training),
                 Record::Opening(opening) => run.opening = Some(*opening),
+                Record::Compares(line) => run.compares = Some(line.clone()),
                 Record::Surprise { events } => run.surprises.push(*events),
                 Record::Shortcut { what } => run.shortcuts.push(*what),
                 Record::OutOfMemory(details) => run.ending = Ending::OutOfMemory(details.clone()),
@@ -213,6 +229,12 @@ impl Run {
         }
     }
 
+    /// With cuDNN's workspaces, which `workload` leaves out.
+    pub fn all_requests(&self) -> Option<Workload> {
+        let (path, ties) = self.requests.as_ref()?;
+        requests::parse(&std::fs::read(path).ok()?, *ties, &BTreeSet::new())
+    }
+
     /// What a survey found. Nothing, if the job had no PyTorch.
     pub fn survey(&self) -> Result<Survey, Error> {
         let path = self.folder.join(file::CHANGES);
@@ -238,7 +260,8 @@ impl Run {
         self.peaks = largest.peaks;
         self.peak_at.clone_from(&largest.peak_at);
         self.horizon = largest.horizon.map(Horizon::at);
-        self.followed = largest.followed;
+        (self.followed, self.events, self.has_settled) =
+            (largest.followed, largest.events, largest.has_settled);
         self.shapes_varied = summaries.iter().any(|summary| summary.shapes_varied);
         self.coverage = Coverage {
             optimizer_steps: summaries.iter().map(|summary| summary.coverage.optimizer_steps).sum(),
@@ -251,7 +274,7 @@ impl Run {
         };
         if summaries.len() > 1 {
             self.peaks.peak_reserved_bytes = self.peaks.peak_reserved_bytes.max(card_peak);
-            self.workload = None;
+            (self.workload, self.requests) = (None, None);
             self.horizon = None;
             let several =
                 if on_card.was_shared { caveat::several_processes } else { caveat::processes_in_turn };

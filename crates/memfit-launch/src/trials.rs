@@ -1,290 +1,233 @@
 //! Runs of one job, each in a fresh process with a fresh allocator and untouched files.
 
 use std::ffi::OsString;
-use std::process::ExitStatus;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use memfit_null_card::{CardSpec, Observations};
-use memfit_protocol::{Change, Settings, variable};
+use memfit_null_card::CardSpec;
+use memfit_protocol::{Caveat, Change, Reach, Settings, Standing, caveat};
 
-use crate::folder::RunFolder;
-use crate::reach::{Extent, Plan, Reach, Steps};
-use crate::session::{POLL, Session};
-use crate::warm::WarmParent;
-use crate::{Ending, Error, Run, Values};
-
-/// A forked trial counts as the same as a cold one if their peaks are within one part in this many.
-const AGREEMENT: u64 = 1000;
+use crate::lane::Description;
+use crate::lanes::Lanes;
+use crate::reach::{Extent, Plan, Steps};
+use crate::session::Session;
+use crate::{Ending, Error, JobCommand, Run, Values};
 
 /// Of a trial that was surprised. Running one stretch can uncover another, or get further.
 const MOST_REPEATS: u32 = 3;
 
-enum Forking {
-    /// The next trial starts cold, and a parent warms up beside it.
-    Wanted,
-    /// The parent has followed this cold trial, and is not yet known to give the same result.
-    Unchecked {
-        parent: WarmParent,
-        values: Values,
-        card: Box<CardSpec>,
-        changes: Vec<Change>,
-        peak_bytes: u64,
-        plan: Box<Plan>,
-    },
-    Ready(WarmParent),
-    Off,
+#[derive(Clone, Debug)]
+pub struct Trial {
+    pub size: Option<u64>,
+    pub reach: Reach,
+    pub card: CardSpec,
 }
 
+/// One series of trials, each of which learns from those before. Several can go on at once, in threads.
 pub struct Trials {
-    /// Before the session, so that the parent ends before its scratch folder goes.
-    forking: Forking,
+    lanes: Arc<Lanes>,
+    owner: u64,
+    command: JobCommand,
     plan: Plan,
     extent: Extent,
+    notes_folder: PathBuf,
     explain: bool,
-    changes: Vec<Change>,
-    /// The rank that the warm parent was started as.
-    parents_rank: Option<u32>,
-    forked_runs: u32,
-    session: Session,
+    /// What the probe changes in the job.
+    pub changes: Vec<Change>,
+    /// The rank of a distributed job that runs stand for.
+    pub rank: Option<u32>,
+    /// One that will be asked for each whole trial that fits.
+    pub next_rank: Option<u32>,
+    /// Those of the latest run, however it ended. They outlive the trials, for the report of a failure.
+    pub latest_caveats: Arc<Mutex<Vec<Caveat>>>,
 }
 
 impl Trials {
-    /// A warm parent pays only if `are_many`.
-    pub fn new(session: Session, extent: Extent, are_many: bool) -> Self {
-        let can_fork = are_many
-            && session.command.can_be_forked()
-            && std::env::var_os(variable::NO_FORK).is_none_or(|value| value.is_empty());
+    /// At most `jobs` runs go on at once. A warm parent pays only if they `are_many`.
+    pub fn new(session: Session, extent: Extent, jobs: usize, are_many: bool) -> Self {
+        let lanes = Lanes::new(session, jobs, are_many);
         Self {
-            forking: if can_fork { Forking::Wanted } else { Forking::Off },
-            plan: Plan::new(extent, !session.on_pool),
+            owner: lanes.new_owner(),
+            command: lanes.session.command.clone(),
+            plan: Plan::new(extent, !lanes.session.on_pool),
             extent,
+            notes_folder: lanes.session.notes_folder(),
             explain: false,
             changes: Vec::new(),
-            parents_rank: session.rank,
-            forked_runs: 0,
-            session,
+            rank: lanes.session.rank,
+            next_rank: None,
+            latest_caveats: Arc::default(),
+            lanes: Arc::new(lanes),
         }
     }
 
-    /// Has the probe make these changes to the job in later runs.
-    pub fn set_changes(&mut self, changes: Vec<Change>) {
-        self.changes = changes;
-    }
-
-    /// Later runs have these values, and are taken for those of another job. Only the warm parent stays.
-    pub fn begin_variant(&mut self, values: Values) -> Result<(), Error> {
-        self.check_parent()?;
-        self.session.command.variant = values;
-        self.plan = Plan::new(self.extent, !self.session.on_pool);
-        self.session.forget_earlier_runs()
-    }
-
-    pub fn set_reach(&mut self, reach: Reach) {
-        self.plan.reach = reach;
-    }
-
-    /// Runs `action` with trials that follow the run and skip, as by default. `None` if they cannot.
-    pub fn while_skipping<T>(&mut self, action: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        if self.session.on_pool {
-            return None;
+    /// Another series, which begins with what this one has learnt.
+    #[must_use]
+    pub fn branch(&self) -> Self {
+        Self {
+            lanes: Arc::clone(&self.lanes),
+            owner: self.lanes.new_owner(),
+            command: self.command.clone(),
+            plan: self.plan.clone(),
+            notes_folder: self.notes_folder.clone(),
+            changes: self.changes.clone(),
+            latest_caveats: Arc::default(),
+            ..*self
         }
-        let own =
-            std::mem::replace(&mut self.plan, Plan::new(Extent { steps: Steps::Auto, effort: 1.0 }, true));
-        let result = action(self);
-        self.plan = own;
-        Some(result)
     }
 
-    /// For when short trials have been wrong about this job. They now run as whole ones do, until they are well
-    /// past `failure`: the event at which a whole one failed, and its batch.
-    pub fn always_run_whole(&mut self, failure: Option<(u64, u64)>) {
-        self.plan.failure = failure.filter(|_| self.plan.failure.is_some() || !self.plan.is_always_whole);
-        self.plan.is_always_whole = true;
+    /// With these values, its runs are taken for those of another job. Only the warm parents are shared.
+    pub fn variant(&self, values: Values) -> Result<Self, Error> {
+        let mut variant = self.branch();
+        variant.command.variant = values;
+        variant.plan = Plan::new(self.extent, !self.lanes.session.on_pool);
+        variant.notes_folder = self.lanes.session.new_notes_folder()?;
+        Ok(variant)
     }
 
-    /// Later runs leave out the few samples that are far larger than the rest, and are short.
-    pub fn leave_out_outliers(&mut self, is_on: bool) {
-        self.plan.leave_out_outliers(is_on);
+    /// Its trials follow the run and skip, as by default. `None` if they cannot.
+    pub fn skipping(&self) -> Option<Self> {
+        let mut skipping = self.branch();
+        skipping.plan = Plan::new(Extent { steps: Steps::Auto, effort: 1.0 }, true);
+        (!self.lanes.session.on_pool).then_some(skipping)
     }
 
-    /// Has later runs of a distributed job stand for this rank.
-    pub fn stand_for(&mut self, rank: u32) {
-        self.session.stand_for(rank);
+    /// Its trials leave out the few samples that are far larger than the rest, and are short.
+    #[must_use]
+    pub fn without_outliers(&self) -> Self {
+        let mut trimmed = self.branch();
+        trimmed.plan.leave_out_outliers();
+        trimmed
     }
 
-    pub fn rank(&self) -> Option<u32> {
-        self.session.rank
-    }
-
-    /// One run that records what `explain` needs. It starts cold, since the recorder hooks imports.
-    pub fn run_recorded(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
-        let was_recording = std::mem::replace(&mut self.explain, true);
-        let run = self.without_forking(|trials| trials.run(batch, card));
-        self.explain = was_recording;
-        run
-    }
-
-    /// One run of the command as the arguments of another, such as `memfit run`.
-    pub fn run_under(&mut self, wrapper: Vec<OsString>, card: &CardSpec) -> Result<Run, Error> {
-        let command = self.session.command.under(wrapper);
-        let own = std::mem::replace(&mut self.session.command, command);
-        let run = self.without_forking(|trials| trials.run_once(None, card));
-        self.session.command = own;
-        run
-    }
-
-    fn without_forking<T>(&mut self, action: impl FnOnce(&mut Self) -> T) -> T {
-        let forking = std::mem::replace(&mut self.forking, Forking::Off);
-        let result = action(self);
-        self.forking = forking;
-        result
+    /// How many series are worth having at once.
+    pub fn lanes(&self) -> usize {
+        self.lanes.count
     }
 
     /// How many runs so far were forked from a warm parent.
     pub fn forked_runs(&self) -> u32 {
-        self.forked_runs
+        self.lanes.forked_runs()
     }
 
-    /// Runs the job on a null card. A job that ends well without using CUDA is an error.
-    pub fn run(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
-        self.plan.batch = batch;
-        let plan_before = self.plan.clone();
-        let mut run = self.run_once(batch, card)?;
-        while self.plan.give_up_a_shortcut(&run) {
-            run = self.run_once(batch, card)?;
-        }
-        for _ in 0..MOST_REPEATS {
-            if matches!(run.ending, Ending::Failed(_)) || !self.plan.foresee(&run) {
-                break;
-            }
-            run = self.run_once(batch, card)?;
-        }
-        match run.ending {
-            Ending::Failed(_) => self.plan = plan_before,
-            Ending::Fitted if !run.used_cuda && self.session.on_host => return Err(Error::NoTorch),
-            Ending::Fitted if !run.used_cuda => return Err(Error::NoCuda),
-            _ => self.plan.conclude(&mut run),
-        }
-        Ok(run)
+    /// One run that records what `explain` needs.
+    pub fn run_recorded(&mut self, trial: &Trial, watch: &dyn Fn(Standing)) -> Result<Run, Error> {
+        self.explain = true;
+        let run = self.run_watched(trial, &[], watch);
+        self.explain = false;
+        run
+    }
+
+    /// One run of the command as the arguments of another, such as `memfit run`.
+    pub fn run_under(&self, wrapper: Vec<OsString>, trial: &Trial) -> Result<Run, Error> {
+        let run = Description { command: self.command.under(wrapper), ..self.describe(&self.plan, trial) };
+        self.run_first(&[run], &|_| {})
     }
 
     /// Runs the job on this machine's own card, with its files protected as in a dry run.
-    pub fn run_for_real(&mut self, batch: Option<u64>) -> Result<Run, Error> {
-        self.forking = Forking::Off;
-        let mut folder = self.session.new_run(self.probe_settings(None))?;
-        let environment = self.session.environment(&folder, false);
-        let job = self.session.spawn_captured(&self.session.command.values(batch), &folder, environment)?;
-        let status = self.follow(job, &mut folder)?;
-        Run::gather(&self.session, &folder, status, &Observations::default())
+    pub fn run_for_real(&self, size: Option<u64>) -> Result<Run, Error> {
+        let card = self.lanes.session.first_card.clone();
+        let mut run = self.describe(&self.plan, &Trial { size, reach: Reach::Short, card });
+        (run.card, run.settings.null_gpu, run.settings.trial) =
+            (None, false, Some(self.plan.for_a_real_card()));
+        self.run_first(&[run], &|_| {})
     }
 
-    fn run_once(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
-        // Libraries read their rank as they are imported, so a warm parent serves only its own.
-        if self.session.rank != self.parents_rank {
-            return self.without_forking(|trials| trials.run_cold(batch, card));
-        }
-        self.check_parent()?;
-        if let Some(run) = self.run_forked(self.session.command.values(batch), card)? {
-            return Ok(run);
-        }
-        self.run_cold(batch, card)
+    pub fn run(&mut self, trial: &Trial) -> Result<Run, Error> {
+        self.run_watched(trial, &[], &|_| {})
     }
 
-    /// Repeats the cold trial in a fork. The parent imports libraries in one go, so a script that
-    /// patches one before it imports the next could behave differently there.
-    fn check_parent(&mut self) -> Result<(), Error> {
-        match std::mem::replace(&mut self.forking, Forking::Off) {
-            Forking::Unchecked { mut parent, values, card, changes, peak_bytes, plan } => {
-                if parent.become_ready(&mut self.session)? {
-                    self.forking = Forking::Ready(parent);
-                    let changes = std::mem::replace(&mut self.changes, changes);
-                    let plan = std::mem::replace(&mut self.plan, *plan);
-                    let repeated = self.run_forked(values, &card);
-                    self.plan = plan;
-                    self.changes = changes;
-                    let agrees = repeated?.is_some_and(|run| {
-                        let peak = run.opening.map_or(run.peaks.peak_requested_bytes, |it| it.peak_bytes);
-                        run.fitted() && peak.abs_diff(peak_bytes) <= peak_bytes / AGREEMENT
-                    });
-                    if !agrees {
-                        self.forking = Forking::Off;
-                    }
-                }
-            }
-            other => self.forking = other,
-        }
-        Ok(())
-    }
-
-    fn run_forked(&mut self, values: Values, card: &CardSpec) -> Result<Option<Run>, Error> {
-        let settings = self.probe_settings(Some(card));
-        let Forking::Ready(parent) = &mut self.forking else { return Ok(None) };
-        self.session.card.reset(card)?;
-        let mut folder = self.session.new_run(settings)?;
-        let forked = parent.fork_trial(&mut self.session, values, &mut folder)?;
-        if !forked.as_ref().is_some_and(|forked| forked.parent_is_reusable) {
-            self.forking = Forking::Off;
-        }
-        let Some(forked) = forked else { return Ok(None) };
-        self.forked_runs += 1;
-        Run::gather(&self.session, &folder, forked.status, &self.session.card.observe()?).map(Some)
-    }
-
-    fn run_cold(&mut self, batch: Option<u64>, card: &CardSpec) -> Result<Run, Error> {
-        self.session.card.reset(card)?;
-        let mut folder = self.session.new_run(self.probe_settings(Some(card)))?;
-        let mut environment = self.session.environment(&folder, true);
-        let mut parent = None;
-        if matches!(self.forking, Forking::Wanted) {
-            environment.set(variable::PROBE_ROLE, variable::SCOUT);
-            parent = Some(WarmParent::start(&mut self.session, &folder)?);
-        }
-        let job = self.session.spawn_captured(&self.session.command.values(batch), &folder, environment)?;
-        let status = self.follow(job, &mut folder)?;
-        let run = Run::gather(&self.session, &folder, status, &self.session.card.observe()?)?;
-        // Forks of this parent would download them again, so the next trial has a new one.
-        let parent = parent.filter(|_| !self.session.sandbox.has_new_downloads());
-        if let (Some(parent), Ending::Fitted) = (parent, &run.ending) {
-            let (plan, peak_bytes) = self.plan.for_repeat(&run);
-            self.forking = Forking::Unchecked {
-                parent,
-                values: self.session.command.values(batch),
-                card: Box::new(card.clone()),
-                changes: self.changes.clone(),
-                peak_bytes,
-                plan: Box::new(plan),
-            };
-        }
-        Ok(run)
-    }
-
-    /// Waits until the job ends, or ends it when the probe has stopped it.
-    fn follow(
+    /// Runs the job on a null card. `ahead` may be started beside it. A job that ends well without using CUDA is an
+    /// error.
+    pub fn run_watched(
         &mut self,
-        mut job: memfit_sandbox::Job,
-        folder: &mut RunFolder,
-    ) -> Result<Option<ExitStatus>, Error> {
+        trial: &Trial,
+        ahead: &[Trial],
+        watch: &dyn Fn(Standing),
+    ) -> Result<Run, Error> {
+        let mut plan = self.plan.clone();
+        let mut run = self.run_until_sound(&mut plan, trial, ahead, watch)?;
+        match run.ending {
+            Ending::Failed(_) => return Ok(run),
+            Ending::Fitted if !run.used_cuda && self.lanes.session.on_host => return Err(Error::NoTorch),
+            Ending::Fitted if !run.used_cuda => return Err(Error::NoCuda),
+            _ => plan.conclude(trial, &mut run),
+        }
+        self.plan = plan;
+        match self.plan.levelling_off().filter(|_| run.fitted() && run.is_final) {
+            Some(plan) => self.add_plateau(plan, trial, run),
+            None => Ok(run),
+        }
+    }
+
+    /// A whole trial's losses keep falling. A second one shows what the job does once they do not.
+    fn add_plateau(&mut self, mut plan: Plan, trial: &Trial, mut whole: Run) -> Result<Run, Error> {
+        let mut levelled = self.run_until_sound(&mut plan, trial, &[], &|_| {})?;
+        if let Ending::Failed(_) = levelled.ending {
+            let place = self.plan.compares.as_ref().map(|line| format!("{}:{}", line.file, line.line));
+            whole.caveats.extend(place.map(caveat::guess_steers));
+        } else if !levelled.fitted() || Plan::needs_more(&levelled, &whole) {
+            self.plan.needs_most_on_a_plateau = true;
+            levelled.coverage = if levelled.fitted() { whole.coverage } else { levelled.coverage };
+            (levelled.is_final, levelled.caveats) = (true, whole.caveats);
+            return Ok(levelled);
+        }
+        Ok(whole)
+    }
+
+    /// Repeats a run that failed for a shortcut, or was surprised.
+    fn run_until_sound(
+        &self,
+        plan: &mut Plan,
+        trial: &Trial,
+        ahead: &[Trial],
+        watch: &dyn Fn(Standing),
+    ) -> Result<Run, Error> {
+        let mut repeats = 0..MOST_REPEATS;
         loop {
-            let status = job.wait(Some(POLL))?;
-            // Before the status is believed: Ctrl-C reaches the job too, and is no failure of its own.
-            self.session.check_still_wanted().map_err(|error| self.session.give_up(folder, error))?;
-            folder.read_new_records()?;
-            if folder.was_stopped() {
-                return Ok(None);
-            }
-            if status.is_some() {
-                return Ok(status);
+            let mut runs = vec![self.describe(plan, trial)];
+            runs.extend(ahead.iter().map(|next| self.describe(plan, next)));
+            runs.extend([trial].into_iter().chain(ahead).flat_map(|it| self.after_a_fit(plan, it)));
+            let run = self.run_first(&runs, watch)?;
+            let is_repeated = match run.ending {
+                Ending::Failed(_) => plan.give_up_a_shortcut(&run),
+                _ => repeats.next().is_some() && plan.foresee(&run),
+            };
+            if !is_repeated {
+                return Ok(run);
             }
         }
     }
 
-    fn probe_settings(&self, card: Option<&CardSpec>) -> Settings {
-        Settings {
-            null_gpu: card.is_some(),
-            trial: Some(self.plan.settings(card)),
-            foreseen: self.plan.foreseen.clone(),
+    fn after_a_fit(&self, plan: &Plan, trial: &Trial) -> Vec<Description> {
+        let on_plateau = plan.levelling_off().map(|plan| self.describe(&plan, trial));
+        let as_next =
+            self.next_rank.map(|rank| Description { rank: Some(rank), ..self.describe(&self.plan, trial) });
+        on_plateau.into_iter().chain(as_next).filter(|_| trial.reach == Reach::Whole).collect()
+    }
+
+    fn run_first(&self, runs: &[Description], watch: &dyn Fn(Standing)) -> Result<Run, Error> {
+        let mut caveats = self.latest_caveats.lock().unwrap_or_else(PoisonError::into_inner);
+        self.lanes.run(self.owner, runs, watch, &mut caveats)
+    }
+
+    fn describe(&self, plan: &Plan, trial: &Trial) -> Description {
+        let settings = Settings {
+            null_gpu: true,
+            trial: Some(plan.settings(trial)),
+            foreseen: plan.foreseen.clone(),
             explain: self.explain,
             changes: self.changes.clone(),
+            notes_folder: self.notes_folder.clone(),
             ..Settings::default()
-        }
+        };
+        let (command, card) = (self.command.clone(), Some(trial.card.clone()));
+        Description { command, size: trial.size, card, rank: self.rank, settings }
+    }
+}
+
+impl Drop for Trials {
+    fn drop(&mut self) {
+        self.lanes.forget(self.owner);
     }
 }

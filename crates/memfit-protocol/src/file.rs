@@ -17,9 +17,9 @@ shared!(OF_THE_PROBE: &str {
     FRAMEWORK_POOL = "pool-{}.json",
     /// The stem of the files of a [recording](crate::recording).
     RECORDING = "recording-{}",
-    /// Beside the runs' folders: an object that rank 0 sent, for the other ranks' runs.
+    /// In the folder of notes: an object that rank 0 sent, for the other ranks' runs.
     BROADCAST = "broadcast-{}.pickle",
-    /// Beside the runs' folders: the sizes of a data set's samples.
+    /// In the folder of notes: the sizes of a data set's samples.
     SURVEY = "survey-{}.pickle",
     /// Beside the runs' folders: how much of a data set each loader worker copies.
     COPIES = "copies-{}.json",
@@ -31,7 +31,7 @@ shared!(OF_THE_PROBE: &str {
     CELLS = "cells.json",
     /// The twin of a model's folder, with the hollow weights that it lacked.
     FILLED = "filled-{}",
-    /// Made by the launcher, to ask at which line the job stands.
+    /// Made by the launcher, to ask at which line the job stands, and to have it sum up there.
     WHERE = "where",
 });
 

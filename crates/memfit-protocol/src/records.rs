@@ -40,6 +40,9 @@ pub enum Record {
     },
     /// The answer to [`file::WHERE`](crate::file::WHERE).
     Stood(Line),
+    Standing(Standing),
+    /// The job compares its losses or scores with earlier ones, and so may act when they stop improving.
+    Compares(Line),
     Opening(Opening),
     Ranks(Ranks),
     Rank(Rank),
@@ -97,6 +100,10 @@ pub struct Summary {
     pub peaks: Peaks,
     pub coverage: Coverage,
     pub peak_at: Option<PeakAt>,
+    /// Its calls of models and backward passes.
+    pub events: u64,
+    /// As in [`Standing`].
+    pub has_settled: bool,
     /// The events of a [`Horizon`](crate::Horizon) for later trials.
     pub horizon: Option<u64>,
     /// It did as [`Follow`](crate::Follow) asks. TensorFlow and JAX do not.
@@ -160,6 +167,20 @@ pub struct PeakAt {
     pub sample: Option<Sample>,
 }
 
+/// How far a trial has come. It is sent now and then, for the user who waits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Standing {
+    pub steps: u64,
+    pub total_steps: Option<u64>,
+    /// Of the run or of the bound on its work, whichever is nearer its end.
+    pub share_done: f64,
+    pub peak_bytes: u64,
+    /// The optimizer has its state, or calls for inference have begun to repeat.
+    pub has_settled: bool,
+}
+
 /// The peak after the first few events of a followed run, by which a repeat can be checked cheaply.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
@@ -211,8 +232,6 @@ pub struct OutOfMemory {
     /// Memory had been piling up, so a larger card would fill later.
     #[serde(default)]
     pub grew: bool,
-    /// The calls and backward passes so far, in a trial that follows the run.
-    pub events: Option<u64>,
 }
 
 /// The RAM that one process and its loaders' workers would hold at their peak in a real run.

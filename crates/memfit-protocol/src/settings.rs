@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// In braces, it stands for the size to search for, unless the user names another.
 pub const SEARCHED: &str = "batch";
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[allow(clippy::struct_excessive_bools)] // Independent facts.
 pub struct Settings {
@@ -30,6 +30,8 @@ pub struct Settings {
     pub foreseen: Vec<[u64; 2]>,
     pub changes: Vec<Change>,
     pub bytecode_folder: PathBuf,
+    /// Where runs of one job leave what later ones use.
+    pub notes_folder: PathBuf,
     /// The path of `memfit-job`.
     pub native_module: PathBuf,
     /// For a warm parent: the records of the cold trial whose imports it follows.
@@ -38,7 +40,20 @@ pub struct Settings {
     pub placeholders: BTreeMap<String, usize>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+/// How much of the run a search wants a trial to see. The launcher makes [`TrialSettings`] of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Passes are cut short, and after the first trial the run stops where that one last met something new.
+    Short,
+    /// As a whole one, until it is well past the event at which a whole one failed at that size.
+    Past {
+        events: u64,
+        size: u64,
+    },
+    Whole,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct TrialSettings {
     /// In each pass that is cut short. `None` runs them all.
@@ -51,9 +66,11 @@ pub struct TrialSettings {
     pub follow: Option<Follow>,
     /// Answers the job's tests of its losses, scores and clock as a long run that learns would.
     pub steers: bool,
+    /// Losses and scores never improve, so that what waits for a plateau comes.
+    pub levels_off: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[allow(clippy::struct_excessive_bools, reason = "each is a switch of its own")]
 pub struct Follow {
@@ -104,7 +121,7 @@ impl Horizon {
 }
 
 /// One change that the probe makes to an unmodified job, for `fit --advise`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Change {

@@ -42,3 +42,5 @@ pub const LEDGER: &str = "MEMFIT_LEDGER";
 pub const CHECK_SKIPS: &str = "MEMFIT_CHECK_SKIPS";
 /// The user's: every trial starts cold.
 pub const NO_FORK: &str = "MEMFIT_NO_FORK";
+/// The user's: the default of `--jobs`.
+pub const JOBS: &str = "MEMFIT_JOBS";

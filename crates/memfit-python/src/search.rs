@@ -1,8 +1,10 @@
 //! The batch search, fed with the segments and events of PyTorch's memory snapshots.
 
-use memfit_analysis::search::in_process::{self, Block, Event, InProcessSearch, Segment};
-use memfit_analysis::search::{Candidates, LARGEST_BATCH, Outcome, Step};
-use memfit_trace::{Peaks, TieBreak};
+use memfit_analysis::search::in_process::{self, Block, Event, InProcess, Segment};
+use memfit_analysis::search::{
+    Allocator, Candidates, Driver, Ending, LARGEST_BATCH, Outcome, Runner, Seen, Trial,
+};
+use memfit_trace::TieBreak;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -67,8 +69,35 @@ impl History {
     }
 }
 
+/// Calls the Python side's function for each trial. It gives the peak, or `None` if the step ran out, and the history.
+struct Steps<'a, 'py> {
+    run: &'a Bound<'py, PyAny>,
+    process: &'a InProcess,
+    trials: &'a mut Vec<(u64, bool)>,
+}
+
+impl Runner for Steps<'_, '_> {
+    type Run = ();
+    type Error = PyErr;
+
+    fn run(&mut self, trial: Trial, _ahead: &[Trial]) -> PyResult<(Seen, ())> {
+        let (peak_bytes, history): (Option<u64>, Option<Py<History>>) =
+            self.run.call1((trial.size,))?.extract()?;
+        let (process, history) = (self.process, history.as_ref().map(|history| &history.get().0));
+        let seen = self.run.py().detach(|| process.seen(peak_bytes, history));
+        self.trials.push((trial.size, seen.ending == Ending::Fitted));
+        Ok((seen, ()))
+    }
+}
+
 #[pyclass]
-pub struct Search(InProcessSearch);
+pub struct Search {
+    driver: Driver<()>,
+    process: InProcess,
+    /// Each size tried, and whether it fitted.
+    #[pyo3(get)]
+    trials: Vec<(u64, bool)>,
+}
 
 #[pymethods]
 impl Search {
@@ -83,49 +112,43 @@ impl Search {
     ) -> PyResult<Self> {
         let max = max.or(effective).unwrap_or(LARGEST_BATCH);
         let none = format!("no batch size from {min} to {max} is a multiple of {multiple_of}");
-        let Some(candidates) = Candidates::new(min, max, multiple_of) else {
+        let Some(mut candidates) = Candidates::new(min, max, multiple_of) else {
             return Err(PyValueError::new_err(format!("{none}; change min_size, max_size or multiple_of")));
         };
-        InProcessSearch::new(candidates, effective, budget_bytes, segments(cached)?).map(Self).ok_or_else(
-            || {
-                let each = effective.unwrap_or_default();
+        if let Some(each) = effective {
+            candidates = candidates.dividing(each).ok_or_else(|| {
                 PyValueError::new_err(format!(
                     "{none} and divides {each}; change them or effective_batch_size"
                 ))
+            })?;
+        }
+        Ok(Self {
+            driver: Driver::new(candidates, budget_bytes, Allocator::Caching),
+            process: InProcess { budget_bytes, cached: segments(cached)? },
+            trials: Vec::new(),
+        })
+    }
+
+    /// Why the search is over, and its answer.
+    fn largest(&mut self, run: &Bound<'_, PyAny>) -> PyResult<(&'static str, u64)> {
+        let max = self.driver.candidates().max();
+        Ok(
+            match self.driver.search(&mut Steps { run, process: &self.process, trials: &mut self.trials })? {
+                Outcome::Largest(size) | Outcome::ReachedMax(size) => ("found", size),
+                Outcome::StoppedGrowing(size) | Outcome::Ignored(size) if size == max => ("found", size),
+                // Memory that does not grow leaves nothing to find, unless the user has set a maximum.
+                Outcome::StoppedGrowing(_) | Outcome::Ignored(_) if max < LARGEST_BATCH / 2 => {
+                    self.driver.begin_with(&[max]);
+                    return self.largest(run);
+                }
+                Outcome::StoppedGrowing(size) => ("stopped-growing", size),
+                Outcome::Ignored(size) => ("ignored", size),
+                Outcome::NothingFits | Outcome::Failed => ("nothing-fits", 0),
             },
         )
     }
 
-    /// `try` and the next size, or why the search is over and its answer.
-    fn next_step(&self, python: Python<'_>) -> (&'static str, u64) {
-        match python.detach(|| self.0.next_step()) {
-            Step::Try(batch) => ("try", batch),
-            Step::Done(Outcome::Largest(batch) | Outcome::ReachedMax(batch)) => ("found", batch),
-            Step::Done(Outcome::StoppedGrowing(batch)) => ("stopped-growing", batch),
-            Step::Done(Outcome::Ignored(batch)) => ("ignored", batch),
-            Step::Done(Outcome::NothingFits) => ("nothing-fits", 0),
-        }
-    }
-
-    fn record_run(
-        &mut self,
-        python: Python<'_>,
-        batch: u64,
-        peak_bytes: u64,
-        history: Option<&History>,
-    ) -> bool {
-        python.detach(|| self.0.record_run(batch, Peaks::all(peak_bytes), history.map(|history| &history.0)))
-    }
-
-    fn record_failure(&mut self, batch: u64, history: Option<&History>) {
-        self.0.record_failure(batch, history.map(|history| &history.0));
-    }
-
-    fn settle_at_or_below(&mut self, batch: u64) {
-        self.0.settle_at_or_below(batch);
-    }
-
-    fn trials(&self) -> Vec<(u64, bool)> {
-        self.0.trials().to_vec()
+    fn settle_at_or_below(&mut self, size: u64) {
+        self.driver.settle_at_or_below(size);
     }
 }

@@ -60,6 +60,11 @@ impl Sandbox {
         std::fs::remove_file(self.scratch.shared().join(crate::downloads::KEPT_SOME)).is_ok()
     }
 
+    /// Whether two jobs can run at once without meeting in a file, a port or a download.
+    pub fn keeps_jobs_apart(&self) -> bool {
+        self.protects_files() && !self.policy.allow_network
+    }
+
     pub fn protects_files(&self) -> bool {
         self.mechanism.files != Files::Real
     }

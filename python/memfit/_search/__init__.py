@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -114,8 +115,7 @@ class Finder:
         self.room = _room(chosen or _device_of(self._state.tensors), memory, self._state.tensors)
         self.budget_bytes = int(self.room.available_bytes * fraction)
         self._peaks: dict[int, int] = {}
-        self._needed_bytes = 0
-        self._ran_out = False
+        self._needed_bytes = self._smallest = 0
 
     def find(self, step: Callable[[int], object], bounds: Bounds) -> BatchPlan:
         room, ranks = self.room, self._ranks
@@ -140,37 +140,36 @@ class Finder:
                 "add what keeps it to restore, such as a list of losses"
             )
         accumulation = (bounds.effective or size) // size
-        return BatchPlan(size, accumulation, self._peaks[size], self.budget_bytes, tuple(search.trials()))
+        return BatchPlan(size, accumulation, self._peaks[size], self.budget_bytes, tuple(search.trials))
 
     def _largest(self, search: _core.Search, trials: Trials) -> int:
-        while True:
-            outcome, size = search.next_step()
-            if outcome == "found":
-                return size
-            if outcome == "nothing-fits":
-                raise self._shortfall(trials, search)
-            if outcome != "try":
-                return self._flat_answer(outcome, size)
-            self._ranks.raise_if_one_failed()
-            self.room.cap(self.budget_bytes)
-            try:
-                result = trials.run(size)
-            except ValueError as error:
-                # Batch normalisation cannot train on one sample, so the size that failed was the smallest.
-                if size > 1 or not self._ran_out or "more than 1 value per channel" not in str(error):
-                    raise
-                result = None
-            if result is None:
-                trials.put_back()
-                raise self._shortfall(trials, search)
-            # Memory that was taken before the cap was set is not held to it.
-            if isinstance(result, Ran) and result.peak_bytes > self.budget_bytes:
-                result = RanOut(result.peak_bytes)
-            if isinstance(result, RanOut):
-                self._ran_out, self._needed_bytes = True, result.needed_bytes
-                search.record_failure(size, result.history)
-            elif search.record_run(size, result.growing_peak_bytes, result.history):
-                self._peaks[size] = result.peak_bytes
+        outcome, size = search.largest(functools.partial(self._run, trials))
+        if outcome == "nothing-fits":
+            raise self._shortfall(trials)
+        return size if outcome == "found" else self._flat_answer(outcome, size)
+
+    def _run(self, trials: Trials, size: int) -> tuple[int | None, _core.History | None]:
+        self._ranks.raise_if_one_failed()
+        self.room.cap(self.budget_bytes)
+        try:
+            result = trials.run(size)
+        except ValueError as error:
+            # Batch normalisation cannot train on one sample, so the size that failed was the smallest.
+            if size > 1 or not self._needed_bytes or "more than 1 value per channel" not in str(error):
+                raise
+            result = None
+        if result is None:
+            trials.put_back()
+            raise self._shortfall(trials)
+        self._smallest = min(size, self._smallest or size)
+        # Memory that was taken before the cap was set is not held to it.
+        if isinstance(result, Ran) and result.peak_bytes > self.budget_bytes:
+            result = RanOut(result.peak_bytes)
+        if isinstance(result, RanOut):
+            self._needed_bytes = max(result.needed_bytes, 1)
+            return None, result.history
+        self._peaks[size] = result.peak_bytes
+        return result.growing_peak_bytes, result.history
 
     def _flat_answer(self, outcome: str, size: int) -> int:
         if outcome == "stopped-growing":
@@ -181,8 +180,8 @@ class Finder:
             "smallest; make it use its argument, or set device or max_size"
         )
 
-    def _shortfall(self, trials: Trials, search: _core.Search) -> DoesNotFitError:
-        room, budget, size = self.room, self.budget_bytes, min(search.trials())[0]
+    def _shortfall(self, trials: Trials) -> DoesNotFitError:
+        room, budget, size = self.room, self.budget_bytes, self._smallest
         needed, qualifier = self._needed_bytes, "at least"
         advice = "Use mixed precision, checkpointing, a smaller input or more memory"
         if budget < room.available_bytes:

@@ -23,6 +23,20 @@ impl Allocator {
         }
     }
 
+    /// The least need of a run that had `capacity` and reserved `reserved`. `None` unless a replay reserves just what
+    /// the run did, and also fits where that need is `fraction` of the room.
+    pub fn proved_need(
+        self,
+        workload: &Workload,
+        capacity: u64,
+        reserved: u64,
+        fraction: f64,
+    ) -> Option<u64> {
+        let is_faithful = self == Self::Pool || play(workload, capacity, |_, bytes| bytes) == Some(reserved);
+        let need = is_faithful.then(|| self.smallest_capacity(workload))?;
+        self.fits(workload, (need as f64 / fraction) as u64, |_, bytes| bytes).then_some(need)
+    }
+
     /// `size` may change each allocation, given its number.
     pub(super) fn fits(self, workload: &Workload, capacity: u64, size: impl Fn(usize, u64) -> u64) -> bool {
         match self {

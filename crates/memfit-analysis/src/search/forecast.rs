@@ -3,10 +3,12 @@
 //! The peak itself is a poor guide, since it moves between the phases of a step as the batch grows.
 //! So each allocation is extrapolated on its own, and the result is played through the allocator.
 
-use foldhash::HashSet;
-use memfit_trace::Workload;
+use std::sync::Arc;
 
-use super::{Allocator, Sample, align};
+use foldhash::HashSet;
+
+use super::bracket::Measured;
+use super::{Allocator, align};
 
 /// Of a size that counts as growing with the square.
 const MOST_LINEAR_SHARE: f64 = 0.2;
@@ -46,40 +48,40 @@ impl Curve {
     }
 }
 
-pub struct Forecast<'a> {
+pub struct Forecast {
     allocator: Allocator,
-    workload: Option<&'a Workload>,
+    /// Its workload is the one that is played. `None` if either trial had none.
+    played: Option<Arc<Measured>>,
     /// One for each allocation of the workload, or without a workload one for the peak.
     curves: Vec<Curve>,
 }
 
-impl<'a> Forecast<'a> {
-    pub fn new(smaller: &Sample, larger: &'a Sample, allocator: Allocator) -> Self {
-        let curve = |small: u64, large: u64| {
-            Curve::through((smaller.batch as f64, small as f64), (larger.batch as f64, large as f64))
-        };
+impl Forecast {
+    pub fn new(smaller: &Measured, larger: Arc<Measured>, allocator: Allocator) -> Self {
+        let (small_size, size) = (smaller.size as f64, larger.size as f64);
+        let curve = |small: u64, large: u64| Curve::through((small_size, small as f64), (size, large as f64));
         let (Some(small_workload), Some(workload)) = (&smaller.workload, &larger.workload) else {
             let peak = curve(smaller.peaks.peak_allocated_bytes, larger.peaks.peak_allocated_bytes);
-            return Self { allocator, workload: None, curves: vec![peak] };
+            return Self { allocator, played: None, curves: vec![peak] };
         };
-        let (small_sizes, sizes): (Vec<u64>, Vec<u64>) =
+        let (small_bytes, bytes): (Vec<u64>, Vec<u64>) =
             (small_workload.sizes().collect(), workload.sizes().collect());
-        let partners = align::partners(&small_sizes, &sizes, larger.batch as f64 / smaller.batch as f64);
-        let seen: HashSet<u64> = small_sizes.iter().copied().collect();
-        let curves = std::iter::zip(partners, sizes)
-            .map(|(partner, size)| match partner {
-                Some(small) => curve(small, size),
-                None if seen.contains(&size) => Curve::flat(size),
-                None => Curve { constant: 0.0, linear: size as f64 / larger.batch as f64, square: 0.0 },
+        let partners = align::partners(&small_bytes, &bytes, size / small_size);
+        let seen: HashSet<u64> = small_bytes.iter().copied().collect();
+        let curves = std::iter::zip(partners, bytes)
+            .map(|(partner, bytes)| match partner {
+                Some(small) => curve(small, bytes),
+                None if seen.contains(&bytes) => Curve::flat(bytes),
+                None => Curve { constant: 0.0, linear: bytes as f64 / size, square: 0.0 },
             })
             .collect();
-        Self { allocator, workload: Some(workload), curves }
+        Self { allocator, played: Some(larger), curves }
     }
 
-    pub fn fits(&self, batch: u64, budget_bytes: u64) -> bool {
-        let Some(workload) = self.workload else {
-            return self.curves.iter().all(|peak| peak.at(batch) <= budget_bytes);
+    pub fn fits(&self, size: u64, budget_bytes: u64) -> bool {
+        let Some(workload) = self.played.as_ref().and_then(|played| played.workload.as_ref()) else {
+            return self.curves.iter().all(|peak| peak.at(size) <= budget_bytes);
         };
-        self.allocator.fits(workload, budget_bytes, |allocation, _| self.curves[allocation].at(batch))
+        self.allocator.fits(workload, budget_bytes, |allocation, _| self.curves[allocation].at(size))
     }
 }

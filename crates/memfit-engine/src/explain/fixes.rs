@@ -1,12 +1,12 @@
 //! The fixes of findings as changes that the probe can make, and the runs that measure some of them.
 
 use memfit_analysis::explain::{Finding, explain};
-use memfit_launch::{CardSpec, Run, Trials};
+use memfit_launch::{Run, Trial, Trials};
 use memfit_protocol::{Change, ChangeKind};
 use memfit_trace::{Device, FindingKind, Trace};
 
 use crate::failure::{Failure, Fault};
-use crate::job::Progress;
+use crate::progress::Progress;
 
 const MOST_TRIED: usize = 3;
 
@@ -38,7 +38,7 @@ pub fn try_fixes(
     trace: &mut Trace,
     recorded: &Run,
     trials: &mut Trials,
-    card: &CardSpec,
+    trial: &Trial,
     progress: &dyn Progress,
 ) -> Result<(), Failure> {
     let needs_trying = |kind| {
@@ -62,8 +62,8 @@ pub fn try_fixes(
         .filter(|it| needs_trying(it.kind) && (it.kind != FindingKind::UnusedGradients || models == 1));
     for (finding, change) in tried.filter_map(|it| Some((it, change_for(it)?))).take(MOST_TRIED) {
         progress.step(&format!("trying `{}`", change.code));
-        trials.set_changes(vec![change]);
-        let run = match trials.run(None, card).map_err(Failure::from) {
+        trials.changes = vec![change];
+        let run = match trials.run(trial).map_err(Failure::from) {
             Ok(run) => run,
             Err(failure) if matches!(failure.fault, Fault::Interrupted(_)) => return Err(failure),
             Err(failure) => {

@@ -19,6 +19,7 @@ pub use recording::record;
 pub const STANDARD_INPUT: &str = "-";
 
 /// What an input turned out to be.
+#[derive(Debug)]
 pub enum Subject {
     /// A TensorFlow or JAX job has no trace, since only its totals are known.
     Memory(Box<Explanation>, Option<Box<Trace>>),

@@ -3,16 +3,17 @@
 use memfit_analysis::explain::{Explanation, explain};
 use memfit_analysis::findings::{evidence_of_wrong_device, framework_pools, worker_copies};
 use memfit_analysis::recording;
-use memfit_launch::{CardSpec, Ending, Extent, Reach, Run, Steps, Trials};
+use memfit_launch::{CardSpec, Ending, Extent, Run, Steps, Trial, Trials};
 use memfit_protocol::caveat::Severity;
-use memfit_protocol::{Rank, SEARCHED, caveat};
+use memfit_protocol::{Caveat, Rank, Reach, SEARCHED, Standing, caveat};
 use memfit_trace::{Device, FindingKind, Trace};
 
 use super::{Subject, fixes};
 use crate::card::ChosenCard;
-use crate::failure::{Failure, Fault};
-use crate::job::{Attempt, Job, Progress};
+use crate::failure::{Failure, Fault, Known};
+use crate::job::{Attempt, Job};
 use crate::off_card::OffCardUse;
+use crate::progress::{Progress, SoFar};
 
 pub fn record(job: &Job, extent: Extent, progress: &dyn Progress) -> Result<Subject, Failure> {
     job.attempt(progress, |attempt| record_once(attempt, extent))
@@ -30,45 +31,84 @@ fn record_once(attempt: &mut Attempt, extent: Extent) -> Result<Subject, Failure
             "explain records PyTorch's own allocator; leave out --allocator, and the replay shows what memfit's pool needs",
         ));
     }
-    let spec = card.unlimited(card.budget(1.0)?);
-    let mut trials = Trials::new(attempt.session(&spec)?, extent, false);
-    trials.set_reach(Reach::Whole);
-    attempt.progress.step("recording the job");
-    let mut run = trials.run_recorded(None, &spec)?;
+    let trial = Trial { size: None, reach: Reach::Whole, card: card.unlimited(card.budget(1.0)?) };
+    let session = attempt.session(&trial.card)?;
+    let (mut trials, progress) = (attempt.trials(session, extent, false), attempt.progress);
+    let watch = |standing: Standing| {
+        progress.standing("", standing);
+        if standing.has_settled {
+            progress.so_far("", &SoFar { peak_bytes: standing.peak_bytes, ..SoFar::default() });
+        }
+    };
+    progress.step("recording the job");
+    trials.next_rank = attempt.ranks_to_try()?.get(1).copied();
+    // The failure that has ended the wait. What was recorded by then is still explained.
+    let mut ended_by = None;
+    let mut run = match trials.run_recorded(&trial, &watch).map_err(Failure::from) {
+        Ok(run) => run,
+        Err(mut failure) => match failure.unfinished.take() {
+            Some(run) => {
+                ended_by = Some(failure);
+                *run
+            }
+            None => return Err(failure),
+        },
+    };
     if let Ending::Failed(failure) = run.ending {
         return Err(Failure::of_job(failure, "", ""));
     }
     let mut strays = card.caveat_on_strays(&run, &run);
-    if let [_, last] = attempt.ranks_to_try()?[..] {
+    if let Some(last) = trials.next_rank.take().filter(|_| ended_by.is_none()) {
         // The first card is the one that gets what is meant for the others, so only a later rank shows that.
-        trials.stand_for(last);
-        let last_run = trials.run_recorded(None, &spec)?;
-        if last_run.fitted() && last_run.stray.is_some() {
-            strays = card.caveat_on_strays(&last_run, &run);
-            run = last_run;
+        trials.rank = Some(last);
+        match trials.run_recorded(&trial, &watch).map_err(Failure::from) {
+            Ok(last_run) if last_run.fitted() && last_run.stray.is_some() => {
+                strays = card.caveat_on_strays(&last_run, &run);
+                run = last_run;
+            }
+            Ok(_) => {}
+            Err(failure) if failure.is_giving_up() => ended_by = Some(failure),
+            Err(failure) => return Err(failure),
         }
     }
 
     OffCardUse::with_caveats(&mut run, &card, card.budget(1.0)?);
-    let command = memfit_secrets::hide_in_command(&attempt.job.command);
     // Where the card has room for them, the finding says more than the caveat.
     let mut caveats = Vec::from_iter(strays.filter(|caveat| caveat.severity == Severity::Fatal));
+    caveats.extend(ended_by.is_some().then(caveat::cut_short));
     if extent.steps != Steps::All && !run.coverage.whole_run {
         caveats.extend((!run.coverage.saw_evaluation).then(caveat::run_saw_no_evaluation));
         caveats.extend(run.shapes_varied.then(caveat::run_shapes_varied));
     }
     caveats.extend(card.caveats.clone());
-    if let Some(totals) = explain_totals(&mut trials, &spec, &run, &card)? {
+    let subject = explain_run(attempt, &mut trials, &trial, (&run, &card), caveats, &mut ended_by);
+    match (subject, ended_by) {
+        (subject, None) => subject,
+        (Ok(subject), Some(failure)) => Err(failure.knowing(Known::Explained(subject))),
+        (Err(_), Some(failure)) => Err(failure),
+    }
+}
+
+fn explain_run(
+    attempt: &Attempt,
+    trials: &mut Trials,
+    trial: &Trial,
+    (run, card): (&Run, &ChosenCard),
+    caveats: Vec<Caveat>,
+    ended_by: &mut Option<Failure>,
+) -> Result<Subject, Failure> {
+    let command = memfit_secrets::hide_in_command(&attempt.job.command);
+    if let Some(totals) = explain_totals(trials, ended_by.is_none().then_some(trial), run, card)? {
         let caveats = attempt.conclude([totals.caveats, caveats].concat());
         return Ok(Subject::Memory(Box::new(Explanation { command, caveats, ..totals }), None));
     }
-    let mut trace = trace_of(&run, &card)?.ok_or_else(|| {
+    let mut trace = trace_of(run, card)?.ok_or_else(|| {
         unusable("the job left no recording; explain needs PyTorch's own allocator, in a Python started without -I, -E or -S")
     })?;
-    if let Some(rank) = run.rank {
-        trials.stand_for(rank.rank);
+    trials.rank = run.rank.map(|rank| rank.rank).or(trials.rank);
+    if ended_by.is_none() {
+        *ended_by = fixes::try_fixes(&mut trace, run, trials, trial, attempt.progress).err();
     }
-    fixes::try_fixes(&mut trace, &run, &mut trials, &spec, attempt.progress)?;
     trace.about.command = command;
     trace.about.caveats = attempt.conclude([trace.about.caveats, caveats].concat());
     Ok(Subject::Memory(Box::new(explain(&trace)), Some(Box::new(trace))))
@@ -77,15 +117,17 @@ fn record_once(attempt: &mut Attempt, extent: Extent) -> Result<Subject, Failure
 /// `None` unless the pool of TensorFlow or JAX held more than any PyTorch process of the run.
 fn explain_totals(
     trials: &mut Trials,
-    spec: &CardSpec,
+    repeat: Option<&Trial>,
     run: &Run,
     card: &ChosenCard,
 ) -> Result<Option<Explanation>, Failure> {
     let pool = run.framework_pool()?.filter(|pool| pool.peak_used_bytes >= run.peaks.peak_allocated_bytes);
     let Some(pool) = pool else { return Ok(None) };
     // The pool does not tell scratch from tensors, so the job runs once more with none.
-    let plain = if run.smallest_workspace.is_some_and(|bytes| bytes <= pool.peak_used_bytes) {
-        trials.run_recorded(None, &CardSpec { workspace_bytes: Some(0), ..spec.clone() })?.framework_pool()?
+    let has_scratch = run.smallest_workspace.is_some_and(|bytes| bytes <= pool.peak_used_bytes);
+    let plain = if let Some(trial) = repeat.filter(|_| has_scratch) {
+        let card = CardSpec { workspace_bytes: Some(0), ..trial.card.clone() };
+        trials.run_recorded(&Trial { card, ..trial.clone() }, &|_| {})?.framework_pool()?
     } else {
         None
     };

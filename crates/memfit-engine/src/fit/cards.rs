@@ -5,43 +5,50 @@ use memfit_protocol::{Caveat, Judgement, Verdict, caveat, judge};
 
 use super::fitting::{Answer, Fitting};
 use super::question::Question;
-use super::report::{CardRow, CardsReport, Overall};
+use super::report::{CardRow, CardsReport, Overall, Report};
+use super::side_by_side::side_by_side;
 use crate::card::ChosenCard;
-use crate::failure::{Failure, Fault};
+use crate::failure::{Failure, Fault, Known};
 use crate::job::Attempt;
 
 pub fn compare(
     attempt: &Attempt,
     question: &Question,
-    trials: &mut Trials,
+    trials: &Trials,
     cards: &[ChosenCard],
-) -> Result<CardsReport, Failure> {
+) -> Result<Report, Failure> {
+    let results = side_by_side(cards.iter().map(|card| (trials.branch(), card)).collect(), |trials, card| {
+        Fitting::new(trials, card, question, &format!("{}: ", card.card.name))?.answer_question()
+    });
     let mut table = Table::default();
-    for card in cards {
-        let context = format!("{}: ", card.card.name);
-        table.add(attempt, card, Fitting::new(trials, card, question, &context)?.answer_question())?;
+    for (card, result) in cards.iter().zip(results) {
+        table.add(attempt, card, result)?;
     }
-    let mut report = table.finish()?;
-    for own in report.overall.caveats.iter_mut().filter(|own| own.code == caveat::OVERHEAD_ESTIMATED) {
-        *own = caveat::overhead_of_each_card();
-    }
-    Ok(report)
+    table.finish(|mut report| {
+        for own in report.overall.caveats.iter_mut().filter(|own| own.code == caveat::OVERHEAD_ESTIMATED) {
+            *own = caveat::overhead_of_each_card();
+        }
+        Report::Cards(report)
+    })
 }
 
 /// Answers to one question. A job that fails in one row does not take the others with it.
 #[derive(Default)]
 pub struct Table {
-    pub rows: Vec<CardRow>,
+    rows: Vec<CardRow>,
     first_failure: Option<Failure>,
+    /// What has ended the wait.
+    pub ended_by: Option<Failure>,
 }
 
 impl Table {
+    /// False if the wait was ended before anything was known of that row, which is then left out.
     pub fn add(
         &mut self,
         attempt: &Attempt,
         card: &ChosenCard,
         result: Result<Answer, Failure>,
-    ) -> Result<(), Failure> {
+    ) -> Result<bool, Failure> {
         match result {
             Ok(answer) => self.rows.push(CardRow::Answered(Box::new(answer.finish(attempt)))),
             Err(failure) if failure.fault == Fault::JobFailed => {
@@ -55,12 +62,30 @@ impl Table {
                 });
                 self.first_failure.get_or_insert(failure);
             }
+            Err(failure) if failure.is_giving_up() => {
+                let mut failure = failure.finish(attempt);
+                let row = failure.take_report().map(|report| CardRow::Answered(Box::new(report.into())));
+                self.ended_by.get_or_insert(failure);
+                return Ok(row.map(|row| self.rows.push(row)).is_some());
+            }
             Err(failure) => return Err(failure),
         }
-        Ok(())
+        Ok(true)
     }
 
-    pub fn finish(self) -> Result<CardsReport, Failure> {
+    pub fn finish(mut self, report: impl FnOnce(CardsReport) -> Report) -> Result<Report, Failure> {
+        match self.ended_by.take() {
+            None => self.sum_up(None).map(report),
+            Some(failure) if self.rows.is_empty() => Err(failure),
+            Some(failure) => match self.sum_up(Some(caveat::cut_short())) {
+                Ok(rows) => Err(failure.knowing(Known::Fit(report(rows)))),
+                Err(_) => Err(failure),
+            },
+        }
+    }
+
+    /// `doubt` is of the table as a whole.
+    fn sum_up(self, doubt: Option<Caveat>) -> Result<CardsReport, Failure> {
         let answers = self.rows.iter().filter_map(|row| match row {
             CardRow::Answered(answer) => Some(answer),
             CardRow::Failed { .. } => None,
@@ -71,7 +96,9 @@ impl Table {
             (answer, _) => answer.map(|it| it.report.coverage).unwrap_or_default(),
         };
         let judgement = Judgement::of_best(answers.clone().map(|it| &it.judgement));
-        let caveats: Vec<Caveat> = caveat::merge(answers.flat_map(|it| it.report.caveats.clone()));
+        let judgement = judgement.with_doubts_of(&judge(Verdict::Fits, None, doubt.as_slice()));
+        let caveats: Vec<Caveat> =
+            caveat::merge(answers.flat_map(|it| it.report.caveats.clone()).chain(doubt));
         Ok(CardsReport { overall: Overall { judgement, coverage, caveats }, cards: self.rows })
     }
 }

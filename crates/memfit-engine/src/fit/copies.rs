@@ -1,8 +1,8 @@
 //! The `memfit run --limit` for a job, and how many copies a card holds.
 
 use memfit_device::MIB;
-use memfit_launch::{CardSpec, Error, Trials};
-use memfit_protocol::caveat;
+use memfit_launch::{CardSpec, Error, Trial, Trials};
+use memfit_protocol::{Reach, caveat};
 
 use super::fitting::Answer;
 use super::question::Question;
@@ -15,25 +15,30 @@ const MULTIPLES: [f64; 3] = [1.1, 1.5, 2.5];
 const ROOM_FOR_LIBRARIES: u64 = 64 * MIB;
 
 pub fn count(
-    trials: &mut Trials,
+    trials: &Trials,
     card: &ChosenCard,
     question: &Question,
     answer: &mut Answer,
 ) -> Result<(), Failure> {
     let (overhead, peaks) = (answer.report.budget.overhead_bytes, answer.run.peaks);
-    let limits: Vec<u64> = match &answer.run.workload {
-        Some(workload) => vec![question.allocator.smallest_capacity(workload), peaks.peak_reserved_bytes],
-        None => MULTIPLES
-            .iter()
-            .map(|multiple| (peaks.peak_allocated_bytes as f64 * multiple) as u64 + ROOM_FOR_LIBRARIES)
-            .collect(),
+    let requests = answer.run.all_requests();
+    let limits: Vec<u64> = if let Some(requests) = &requests {
+        // The trial itself ran within its reserved peak.
+        let (budget, reserved) = (answer.report.budget_bytes, peaks.peak_reserved_bytes);
+        let need = question.allocator.proved_need(requests, budget, reserved, question.fraction);
+        vec![need.map_or(reserved, |need| need.max(peaks.peak_allocated_bytes).min(reserved))]
+    } else if answer.run.followed {
+        vec![peaks.peak_reserved_bytes]
+    } else {
+        question.progress.step("finding its smallest limit");
+        let limit =
+            |multiple: &f64| (peaks.peak_allocated_bytes as f64 * multiple) as u64 + ROOM_FOR_LIBRARIES;
+        MULTIPLES.iter().map(limit).collect()
     };
-    question.progress.step("finding its smallest limit");
+    let is_proved = requests.is_some() || answer.run.followed;
     let room = card.room();
     for usable in limits {
         let limit = (usable.max(2 * MIB) + overhead).next_multiple_of(MIB);
-        // The trial itself ran within its reserved peak.
-        let is_proved = answer.run.workload.is_some() && usable >= peaks.peak_reserved_bytes;
         if limit <= room && (is_proved || runs_within(trials, card, limit)?) {
             // A limit is hard, so it gets the margin that the card does.
             let limit =
@@ -51,10 +56,10 @@ pub fn count(
 }
 
 /// Runs the job as its user would, under `memfit run`.
-fn runs_within(trials: &mut Trials, card: &ChosenCard, limit: u64) -> Result<bool, Failure> {
+fn runs_within(trials: &Trials, card: &ChosenCard, limit: u64) -> Result<bool, Failure> {
     let mut wrapper = vec![std::env::current_exe().map_err(Error::from)?.into()];
     let flags = format!("run --limit {limit}B --overhead {}B --", card.card.overhead_bytes);
     wrapper.extend(flags.split(' ').map(Into::into));
     let whole_card = CardSpec { held_bytes: 0, ..card.null_card(card.budget(1.0)?) };
-    Ok(trials.run_under(wrapper, &whole_card)?.fitted())
+    Ok(trials.run_under(wrapper, &Trial { size: None, reach: Reach::Whole, card: whole_card })?.fitted())
 }

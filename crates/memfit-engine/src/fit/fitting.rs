@@ -1,23 +1,16 @@
 //! Assembles the answer for one card.
 
-use memfit_analysis::search::{Candidates, Outcome};
-use memfit_device::{MIB, Size};
-use memfit_launch::{Ending, Reach, Run, Steps, Trials};
-use memfit_protocol::{Caveat, caveat};
+use memfit_launch::{Ending, Run, Steps, Trial, Trials};
+use memfit_protocol::{Caveat, Reach, caveat};
 
 use super::question::Question;
 use super::report::{Confirmation, FitReport, Judged, Limit, Verdict};
-use super::searching::Searching;
 use super::strays::Strays;
 use super::trying::{Trying, is_over_host_memory};
 use crate::card::{ChosenCard, stray_caveat};
 use crate::failure::{Failure, Fault};
 use crate::job::Attempt;
 use crate::off_card::OffCardUse;
-use crate::trial_row::TrialRow;
-
-/// The least that the allocator takes from a card.
-pub const SMALLEST_SHORTFALL: u64 = 2 * MIB;
 
 pub struct Answer {
     pub report: FitReport,
@@ -42,9 +35,12 @@ impl Answer {
         }
     }
 
-    /// The size that the peaks are of: the answer, or if nothing fits the smallest that was tried.
-    pub fn size_run(&self) -> Option<u64> {
-        self.report.size.or_else(|| self.report.trials.iter().filter_map(|trial| trial.batch_size).min())
+    /// With no limit, at the size that the peaks are of: the answer, or if nothing fits the smallest that was tried.
+    pub fn to_record(&self, card: &ChosenCard) -> Result<Trial, Failure> {
+        let size =
+            self.report.size.or_else(|| self.report.trials.iter().filter_map(|trial| trial.batch_size).min());
+        let reach = if self.run.is_final { Reach::Whole } else { Reach::Short };
+        Ok(Trial { size, reach, card: card.unlimited(card.budget(self.report.budget.fraction)?) })
     }
 
     pub fn finish(self, attempt: &Attempt) -> Judged {
@@ -66,8 +62,9 @@ impl<'a> Fitting<'a> {
         Trying::new(trials, card, question, context).map(Self)
     }
 
-    pub fn without_tight_verdict(mut self) -> Self {
-        self.0.tells_tight = false;
+    /// It is not shown while it is provisional, nor tried without the margin.
+    pub fn aside(mut self) -> Self {
+        self.0.is_main = false;
         self
     }
 
@@ -83,7 +80,7 @@ impl<'a> Fitting<'a> {
     }
 
     pub fn answer_question(mut self) -> Result<Answer, Failure> {
-        let mut answer = self.answer_for_ranks().map_err(|failure| self.0.with_trials(failure))?;
+        let mut answer = self.answer_for_ranks().map_err(|failure| self.with_what_is_known(failure))?;
         answer.report.caveats = caveat::merge([answer.report.caveats, self.0.card.caveats.clone()].concat());
         Ok(answer)
     }
@@ -95,6 +92,7 @@ impl<'a> Fitting<'a> {
         {
             return Ok(answer);
         }
+        self.0.trials.next_rank = self.0.question.ranks.get(1).copied();
         let mut answer = match self.0.question.candidates {
             Some(candidates) => self.search(candidates, None)?,
             None => self.check()?,
@@ -107,7 +105,7 @@ impl<'a> Fitting<'a> {
                 answer = lower;
                 other = first + last - other;
             }
-            self.0.trials.stand_for(first);
+            (self.0.trials.rank, self.0.trials.next_rank) = (Some(first), None);
         }
         let mut answer = self.leave_room_for_strays(answer)?;
         // What the whole run lacks cannot change the answer.
@@ -137,7 +135,7 @@ impl<'a> Fitting<'a> {
 
     /// Runs the answer as another rank. If it does not fit there, gives that rank's own answer.
     fn lower_for_rank(&mut self, rank: u32, answer: &mut Answer) -> Result<Option<Answer>, Failure> {
-        self.0.trials.stand_for(rank);
+        (self.0.trials.rank, self.0.trials.next_rank) = (Some(rank), None);
         let batch = answer.report.size;
         let run = self.0.trial(batch, Reach::Whole)?;
         answer.report.trials.clone_from(&self.0.rows);
@@ -177,42 +175,6 @@ impl<'a> Fitting<'a> {
         }
     }
 
-    /// `refused` is a size that is already known not to fit, with its run.
-    fn search(&mut self, candidates: Candidates, refused: Option<(u64, Run)>) -> Result<Answer, Failure> {
-        let wants_scout = refused.is_none() && self.0.question.request.extent.steps == Steps::All;
-        let mut searching = Searching::new(&self.0, candidates, refused);
-        if wants_scout {
-            searching.scout(&mut self.0)?;
-        }
-        let outcome = searching.run(&mut self.0)?;
-        let max_is_the_datas = searching.max() < candidates.max();
-        let refusal = searching.refused.as_ref().map(|(batch, run)| (Some(*batch), failed_in(run)));
-        let launch_limit =
-            searching.refused.as_ref().and_then(|(_, run)| run.size_limit()).map(|it| it.name.clone());
-        let is_for_host = searching.refused.as_ref().is_some_and(|(_, run)| is_over_host_memory(run));
-        let (batch, limit, run) = match (outcome, searching.best, searching.refused) {
-            (Outcome::Largest(batch), Some(run), _) if launch_limit.is_some() => (batch, Limit::Launch, run),
-            (Outcome::Largest(batch), Some(run), _) if is_for_host => (batch, Limit::HostMemory, run),
-            (Outcome::Largest(batch), Some(run), _) => (batch, Limit::Memory, run),
-            (Outcome::ReachedMax(batch), Some(run), _) if !max_is_the_datas => (batch, Limit::Max, run),
-            (Outcome::ReachedMax(batch) | Outcome::StoppedGrowing(batch), Some(run), _) => {
-                (batch, Limit::Data, run)
-            }
-            (Outcome::NothingFits, _, Some((batch, run))) => return self.measure_shortfall(Some(batch), run),
-            (_, best, _) => return Err(self.batch_is_ignored(best.as_ref())),
-        };
-        self.0.set_budget_for(Some(batch))?;
-        let mut answer = self.answer(Verdict::Fits, Some(batch), run);
-        (answer.report.limited_by, answer.report.launch_limit) = (Some(limit), launch_limit);
-        answer.report.refused = refusal.unwrap_or_default();
-        answer.report.caveats.extend(match limit {
-            Limit::Memory | Limit::HostMemory | Limit::Launch | Limit::Model => None,
-            Limit::Max => Some(caveat::max_reached(batch)),
-            Limit::Data => Some(caveat::data_exhausted()),
-        });
-        Ok(answer)
-    }
-
     /// Runs the answer on the local card.
     pub fn confirm(&mut self, report: &mut FitReport) -> Result<(), Failure> {
         self.0.say("confirming on the local card");
@@ -228,7 +190,7 @@ impl<'a> Fitting<'a> {
     }
 
     /// Runs a size that did not fit again with no limit, to see how much it needs.
-    fn measure_shortfall(&mut self, batch: Option<u64>, refused: Run) -> Result<Answer, Failure> {
+    pub(super) fn measure_shortfall(&mut self, batch: Option<u64>, refused: Run) -> Result<Answer, Failure> {
         self.0.set_budget_for(batch)?;
         if is_over_host_memory(&refused) {
             let refusal = (batch, failed_in(&refused));
@@ -241,8 +203,9 @@ impl<'a> Fitting<'a> {
         self.0.say("measuring the shortfall");
         let (refusal, mut failed_at) = ((batch, failed_in(&refused)), refused.peak_at.clone());
         let grew = matches!(&refused.ending, Ending::OutOfMemory(details) if details.grew);
-        self.0.trials.set_reach(if refused.is_final { Reach::Whole } else { Reach::Short });
-        let measured = self.0.trials.run(batch, &self.0.card.unlimited(self.0.budget))?;
+        let unlimited =
+            self.0.with_no_limit(batch, if refused.is_final { Reach::Whole } else { Reach::Short });
+        let measured = self.0.trials.run(&unlimited)?;
         let (mut run, needed) = if measured.fitted() {
             let replayed = measured
                 .workload
@@ -259,11 +222,11 @@ impl<'a> Fitting<'a> {
 
         let (whole_card, budget) = (self.0.budget.whole_card(), self.0.budget_of(&run));
         let (budget_bytes, card_bytes) = (budget.bytes(), budget.whole_card().bytes());
-        let has_margin = self.0.tells_tight && card_bytes > budget_bytes;
+        let has_margin = self.0.is_main && card_bytes > budget_bytes;
         let mut tight = false;
         if has_margin && (grew || run.peaks.peak_requested_bytes <= card_bytes) {
-            self.0.trials.set_reach(Reach::Whole);
-            let on_whole_card = self.0.trials.run(batch, &self.0.card.null_card(whole_card))?;
+            let trial = Trial { size: batch, reach: Reach::Whole, card: self.0.card.null_card(whole_card) };
+            let on_whole_card = self.0.trials.run(&trial)?;
             tight = on_whole_card.fitted()
                 && OffCardUse::of(&on_whole_card, self.0.card, whole_card).host_excess().is_none();
             if tight {
@@ -277,7 +240,7 @@ impl<'a> Fitting<'a> {
         let needed = if tight { needed.min(card_bytes) } else { needed };
         let mut answer = self.answer(if tight { Verdict::Tight } else { Verdict::TooLarge }, None, run);
         (answer.report.refused, answer.report.peak_at) = (refusal, failed_at);
-        answer.report.shortfall_bytes = Some(needed.saturating_sub(budget_bytes).max(SMALLEST_SHORTFALL));
+        answer.report.shortfall_bytes = Some(answer.report.short_of(needed));
         Ok(answer)
     }
 
@@ -315,23 +278,11 @@ impl<'a> Fitting<'a> {
             obstacle: None,
             advice_is_partial: false,
             explanation: None,
+            is_unfinished: false,
             confirmation: None,
             caveats: std::mem::take(&mut run.caveats),
         };
         Answer { report, run }
-    }
-
-    fn batch_is_ignored(&self, last: Option<&Run>) -> Failure {
-        let size = |row: Option<&TrialRow>| row.and_then(|row| row.batch_size).unwrap_or(0);
-        let name = &self.0.question.searched;
-        let message = format!(
-            "the script seems to ignore {{{name}}}: its peak is {} at both {} and {}; check that the argument sets \
-             that size, or if a file does, use --set FILE:KEY={{{name}}}",
-            Size(last.map_or(0, |run| run.peaks.peak_allocated_bytes)),
-            size(self.0.rows.first()),
-            size(self.0.rows.last()),
-        );
-        Failure::bad_input("batch-ignored", message)
     }
 }
 
@@ -345,7 +296,7 @@ fn coverage_caveats(run: &Run) -> Vec<Caveat> {
         .collect()
 }
 
-fn failed_in(run: &Run) -> Option<String> {
+pub fn failed_in(run: &Run) -> Option<String> {
     match &run.ending {
         Ending::OutOfMemory(details) => details.phase.clone(),
         _ => None,
@@ -353,7 +304,7 @@ fn failed_in(run: &Run) -> Option<String> {
 }
 
 /// What a job needed at the moment it was refused, for when it cannot be run any further.
-fn lower_bound(mut refused: Run) -> (Run, u64) {
+pub fn lower_bound(mut refused: Run) -> (Run, u64) {
     let requested = match &refused.ending {
         Ending::OutOfMemory(details) => details.requested_bytes.unwrap_or(0),
         _ => 0,

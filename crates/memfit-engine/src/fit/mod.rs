@@ -8,8 +8,10 @@ mod question;
 mod report;
 mod searching;
 mod serving;
+mod side_by_side;
 mod strays;
 mod trying;
+mod unfinished;
 mod variants;
 
 use memfit_analysis::explain::explain;
@@ -19,7 +21,8 @@ use memfit_launch::Trials;
 use crate::card::ChosenCard;
 use crate::explain::recording::trace_of;
 use crate::failure::Failure;
-use crate::job::{Attempt, Job, Progress};
+use crate::job::{Attempt, Job};
+use crate::progress::Progress;
 use fitting::{Answer, Fitting};
 use question::Question;
 pub use question::Request;
@@ -27,7 +30,7 @@ pub use report::*;
 
 pub fn fit(job: &Job, request: &Request, progress: &dyn Progress) -> Result<Report, Failure> {
     if !request.vary.is_empty() {
-        return variants::compare(job, request, progress).map(Report::Variants);
+        return variants::compare(job, request, progress);
     }
     job.attempt(progress, |attempt| {
         let question = Question::new(request, attempt)?;
@@ -36,9 +39,14 @@ pub fn fit(job: &Job, request: &Request, progress: &dyn Progress) -> Result<Repo
         let cards = named.iter().map(|card| attempt.choose(card)).collect::<Result<Vec<_>, _>>()?;
         let mut trials = trials(attempt, &question, &cards[0])?;
         if list.is_some() {
-            return cards::compare(attempt, &question, &mut trials, &cards).map(Report::Cards);
+            return cards::compare(attempt, &question, &trials, &cards);
         }
-        let answer = answer_in_full(job, &question, &mut trials, &cards[0])?;
+        let answer = Fitting::new(&mut trials, &cards[0], &question, "")?.answer_question();
+        let mut answer = answer.map_err(|failure| failure.finish(attempt))?;
+        if let Err(mut failure) = add_extras(job, &question, &mut trials, &cards[0], &mut answer) {
+            failure.trials = failure.is_giving_up().then(|| answer.report.trials.clone().into());
+            return Err(failure.with_report(answer.report).finish(attempt));
+        }
         Ok(Report::Card(Box::new(answer.finish(attempt))))
     })
 }
@@ -51,29 +59,28 @@ fn trials(attempt: &mut Attempt, question: &Question, card: &ChosenCard) -> Resu
     let mut session = attempt.session(&card.null_card(budget))?;
     session.keeps_margin = !attempt.is_server;
     let are_many = question.candidates.is_some() || request.advise || !request.vary.is_empty();
-    // A server's work is in processes that it starts itself.
-    Ok(Trials::new(session, request.extent, are_many && !attempt.is_server))
+    Ok(attempt.trials(session, request.extent, are_many))
 }
 
-/// The answer for one card, with all that is added to it.
-fn answer_in_full(
+/// All that is added to the answer for one card. The user has seen the answer by then.
+fn add_extras(
     job: &Job,
     question: &Question,
     trials: &mut Trials,
     card: &ChosenCard,
-) -> Result<Answer, Failure> {
+    answer: &mut Answer,
+) -> Result<(), Failure> {
     let request = question.request;
-    let mut answer = Fitting::new(trials, card, question, "")?.answer_question()?;
     let can_share = !job.on_cpu && question.ranks.is_empty() && !question.is_server;
     if answer.report.judge().fits && question.candidates.is_none() && can_share {
-        let counted = copies::count(trials, card, question, &mut answer);
+        let counted = copies::count(trials, card, question, answer);
         answer.go_without("the count of copies", counted)?;
     }
     let trimmed = searching::without_outliers(trials, card, question, &answer.report);
     answer.report.without_outliers =
         answer.go_without("the batch without the largest samples", trimmed)?.flatten();
     if request.advise {
-        advise::advise(question, trials, card, &mut answer)?;
+        advise::advise(question, trials, card, answer)?;
     }
     if request.confirm && answer.report.judge().fits {
         let confirmed = Fitting::new(trials, card, question, "")?.confirm(&mut answer.report);
@@ -87,15 +94,14 @@ fn answer_in_full(
         && !question.is_server
     {
         question.progress.step("seeing where the memory goes");
-        let explained = explain_the_peak(trials, card, &mut answer);
+        let explained = explain_the_peak(trials, card, answer);
         answer.go_without("what the peak is made of", explained)?;
     }
-    Ok(answer)
+    Ok(())
 }
 
 fn explain_the_peak(trials: &mut Trials, card: &ChosenCard, answer: &mut Answer) -> Result<(), Failure> {
-    let run = trials
-        .run_recorded(answer.size_run(), &card.unlimited(card.budget(answer.report.budget.fraction)?))?;
+    let run = trials.run_recorded(&answer.to_record(card)?, &|_| {})?;
     answer.report.explanation = trace_of(&run, card)?.as_ref().map(explain);
     Ok(())
 }

@@ -4,7 +4,8 @@ use memfit_analysis::search::{Allocator, Candidates, LARGEST_BATCH};
 use memfit_launch::Extent;
 
 use crate::failure::Failure;
-use crate::job::{Attempt, Job, Progress};
+use crate::job::{Attempt, Job};
+use crate::progress::Progress;
 
 const DEFAULT_FRACTION: f64 = 0.9;
 

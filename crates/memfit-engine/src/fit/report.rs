@@ -1,7 +1,7 @@
 //! The answer of `fit`, as plain data. Field names are keys of the JSON contract.
 
 use memfit_analysis::explain::Explanation;
-use memfit_device::{Budget, Instance};
+use memfit_device::{Budget, Instance, MIB};
 use memfit_launch::Values;
 use memfit_protocol::{Caveat, ChangeKind, Coverage, PeakAt, Peaks, SEARCHED, judge};
 pub use memfit_protocol::{Judgement, Serving, Verdict};
@@ -105,6 +105,7 @@ pub struct Confirmation {
 
 /// What the trials on one card showed.
 #[derive(Clone, Debug, Serialize)]
+#[allow(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub struct FitReport {
     pub gpu: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -169,6 +170,9 @@ pub struct FitReport {
     /// The search for changes to try failed, in whole or in part.
     #[serde(skip)]
     pub advice_is_partial: bool,
+    /// The wait was ended before its own trials were.
+    #[serde(skip)]
+    pub is_unfinished: bool,
     pub confirmation: Option<Confirmation>,
     pub caveats: Vec<Caveat>,
 }
@@ -180,6 +184,11 @@ impl FitReport {
 
     pub fn has_room(&self) -> bool {
         self.outcome == Verdict::Fits
+    }
+
+    /// It is at least what the allocator takes from a card at one time.
+    pub(super) fn short_of(&self, needed_bytes: u64) -> u64 {
+        needed_bytes.saturating_sub(self.budget_bytes).max(2 * MIB)
     }
 
     pub fn size_name(&self) -> &str {

@@ -1,243 +1,146 @@
-//! Runs the trials that the search asks for. Short ones find a size, and one of the whole run has to agree.
+//! The search for a size, and the answer that its outcome makes.
 
-use memfit_analysis::search::{Candidates, Outcome, Sample, Search, Step};
-use memfit_device::Budget;
-use memfit_launch::{Ending, Reach, Run, Trials};
+use memfit_analysis::search::{Candidates, Driver, Outcome, Tried};
+use memfit_device::Size;
+use memfit_launch::{Ending, Run, Steps, Trials};
+use memfit_protocol::{Caveat, Reach, caveat};
 
+use super::fitting::{Answer, Fitting, failed_in};
 use super::question::Question;
-use super::report::{FitReport, Limit, WithoutOutliers};
+use super::report::{FitReport, Limit, Verdict, WithoutOutliers};
 use super::trying::{Trying, is_over_host_memory};
 use crate::card::ChosenCard;
 use crate::failure::{Failure, Fault};
-use crate::trial_row::largest_fit;
+use crate::trial_row::TrialRow;
 
-/// Tried when the first size fails: `{batch}` may be an image's side, which cannot be 2.
-const SECOND_START: u64 = 128;
-/// By what share a size is likely to be too large when its whole run failed: by fragmentation alone, and otherwise.
-const EXCESSES: (f64, f64) = (0.01, 0.1);
-/// A short trial and a whole one agree if each needs at least this share of what the other does.
-const AS_MUCH: f64 = 0.98;
+impl Trying<'_> {
+    pub(super) fn driver(&self, candidates: Candidates) -> Driver<Run> {
+        Driver::new(candidates, self.budget.bytes(), self.question.allocator)
+    }
 
-pub struct Searching {
-    search: Search,
-    pub best: Option<Run>,
-    /// The smallest size that is known not to fit, with its run.
-    pub refused: Option<(u64, Run)>,
-    /// Until then, a trial that could end the search follows the whole run at once.
-    has_tried_whole: bool,
-    budget: Budget,
-    /// Sizes to try before any that the search would choose, last first.
-    hints: Vec<u64>,
+    /// Gives the driver a trial that was run before the search.
+    pub(super) fn tell(&self, driver: &mut Driver<Run>, size: u64, mut run: Run) {
+        driver.record(Tried { size, seen: self.seen(&mut run, size), run }, Reach::Whole);
+    }
 }
 
-impl Searching {
-    pub fn new(trying: &Trying, candidates: Candidates, refused: Option<(u64, Run)>) -> Self {
-        let mut search = Search::new(candidates, trying.budget.bytes()).under(trying.question.allocator);
-        search.bisects = trying.strays.is_some();
-        if let Some((batch, _)) = refused {
-            search.record_failure(batch);
+impl Fitting<'_> {
+    /// `known` is a size that has been run already.
+    pub(super) fn search(
+        &mut self,
+        candidates: Candidates,
+        known: Option<(u64, Run)>,
+    ) -> Result<Answer, Failure> {
+        let mut driver = self.0.driver(candidates);
+        if known.is_none() && self.0.question.request.extent.steps == Steps::All {
+            driver = self.scout(candidates)?.unwrap_or(driver);
         }
-        let hints = trying.hint.into_iter().flat_map(|size| [candidates.above(size), size]).collect();
-        Self { search, best: None, refused, has_tried_whole: false, budget: trying.budget, hints }
+        if let Some((size, run)) = known {
+            self.0.tell(&mut driver, size, run);
+        }
+        if self.0.strays.is_some() {
+            driver.bisect();
+        }
+        self.0.hint.into_iter().for_each(|size| driver.begin_with(&[size, candidates.above(size)]));
+        let outcome = driver.search(&mut self.0)?;
+
+        let max_is_the_datas = driver.candidates().max() + driver.candidates().step() <= candidates.max();
+        let refusals = refusals(&driver, candidates);
+        let bound = driver.bound.as_ref();
+        let refused = bound.map(|bound| (Some(bound.size), failed_in(&bound.run))).unwrap_or_default();
+        let launch_limit = bound.and_then(|bound| bound.run.size_limit()).map(|it| it.name.clone());
+        let is_for_host = bound.is_some_and(|bound| is_over_host_memory(&bound.run));
+        let (limit, best) = match (outcome, driver.best, driver.bound) {
+            (Outcome::Failed, best, _) => return Err(self.job_failed(driver.refused, best.map(|it| it.size))),
+            (Outcome::Largest(_), Some(best), _) if launch_limit.is_some() => (Limit::Launch, best),
+            (Outcome::Largest(_), Some(best), _) if is_for_host => (Limit::HostMemory, best),
+            (Outcome::Largest(_), Some(best), _) => (Limit::Memory, best),
+            (Outcome::ReachedMax(_), Some(best), _) if !max_is_the_datas => (Limit::Max, best),
+            (Outcome::ReachedMax(_) | Outcome::StoppedGrowing(_), Some(best), _) => (Limit::Data, best),
+            (Outcome::NothingFits, _, Some(bound)) => {
+                let mut answer = self.measure_shortfall(Some(bound.size), bound.run)?;
+                answer.report.caveats.extend(refusals);
+                return Ok(answer);
+            }
+            (_, best, _) => return Err(self.batch_is_ignored(best.map(|best| best.run).as_ref())),
+        };
+        self.0.set_budget_for(Some(best.size))?;
+        let mut answer = self.answer(Verdict::Fits, Some(best.size), best.run);
+        let report = &mut answer.report;
+        (report.limited_by, report.launch_limit, report.refused) = (Some(limit), launch_limit, refused);
+        report.caveats.extend(refusals);
+        report.caveats.extend((limit == Limit::Max).then(|| caveat::max_reached(best.size)));
+        report.caveats.extend((limit == Limit::Data).then(caveat::data_exhausted));
+        Ok(answer)
     }
 
     /// For trials that skip nothing: a search that skips is far quicker, and leaves them two sizes to prove.
-    pub fn scout(&mut self, trying: &mut Trying) -> Result<(), Failure> {
-        let mut scouting = Self::new(trying, self.search.candidates(), None);
-        let Trying { trials, card, question, .. } = trying;
-        let found = trials
-            .while_skipping(|trials| scouting.run(&mut Trying::new(trials, card, question, "skipping: ")?));
-        match (found, scouting.refused) {
-            (Some(Ok(Outcome::Largest(batch))), Some((refused, _))) => {
-                self.search = scouting.search.again(EXCESSES.0);
-                self.hints = vec![refused, batch];
+    fn scout(&mut self, candidates: Candidates) -> Result<Option<Driver<Run>>, Failure> {
+        let Some(mut trials) = self.0.trials.skipping() else { return Ok(None) };
+        let mut trying = Trying::new(&mut trials, self.0.card, self.0.question, "skipping: ")?;
+        let mut driver = trying.driver(candidates);
+        match driver.search(&mut trying) {
+            Ok(Outcome::Largest(size)) => {
+                driver.begin_again_at(size);
+                Ok(Some(driver))
             }
-            (Some(Err(failure)), _)
-                if failure.fault != Fault::JobFailed && failure.fault != Fault::BadInput =>
-            {
-                return Err(failure);
+            Err(failure) if failure.fault != Fault::JobFailed && failure.fault != Fault::BadInput => {
+                Err(Fitting(trying).with_what_is_known(failure))
             }
             // The trials that follow meet the same end, or the same failure, and report it.
-            _ => {}
-        }
-        Ok(())
-    }
-
-    pub fn max(&self) -> u64 {
-        self.search.candidates().max()
-    }
-
-    pub fn run(&mut self, trying: &mut Trying) -> Result<Outcome, Failure> {
-        loop {
-            let outcome = self.narrow(trying)?;
-            let (Outcome::Largest(batch) | Outcome::ReachedMax(batch) | Outcome::StoppedGrowing(batch)) =
-                outcome
-            else {
-                return Ok(outcome);
-            };
-            if self.fails_further_down(trying)? {
-                continue;
-            }
-            if self.best.as_ref().is_none_or(|best| best.is_final) {
-                return Ok(outcome);
-            }
-            let run = trying.trial(Some(batch), Reach::Whole)?;
-            if run.size_limit().is_none()
-                && let Ending::Failed(failure) = run.ending
-            {
-                let circumstance = format!(" late in its run at {} {batch}", trying.question.searched);
-                return Err(Failure::of_job(failure, &circumstance, ""));
-            }
-            if !run.fitted() || self.were_too_dark(&run) {
-                self.begin_again(trying, batch, run);
-            } else {
-                self.best = Some(run);
-                return Ok(outcome);
-            }
+            _ => Ok(None),
         }
     }
 
-    /// An answer of 898 is a trap if 768 fails, so the search then goes on below 768.
-    fn fails_further_down(&mut self, trying: &mut Trying) -> Result<bool, Failure> {
-        let Some(round) = self.search.doubtful_size() else { return Ok(false) };
-        let run = trying.trial(Some(round), Reach::Short)?;
-        let fails = matches!(run.ending, Ending::OutOfMemory(_));
-        if fails {
-            (self.search, self.best) = (self.search.again(EXCESSES.0), None);
-            self.record(round, run);
-        }
-        Ok(fails)
-    }
-
-    /// Whether short trials tried a large sample where the run never has it. With no such sample to
-    /// blame, the whole run may only have won a race between threads, so their failures stand.
-    fn were_too_dark(&self, whole: &Run) -> bool {
-        let peak = |run: &Run| run.peaks.peak_requested_bytes as f64;
-        let short = self.best.as_ref().filter(|best| !best.is_final && self.refused.is_some());
-        let sample = |run: &Run| run.peak_at.as_ref().and_then(|at| at.sample.clone());
-        short.is_some_and(|short| {
-            sample(short).is_some_and(|tried| {
-                let may_be_misplaced = tried.share.is_some() && !tried.is_shuffled;
-                may_be_misplaced || sample(whole) != Some(tried)
-            }) && peak(whole) < peak(short) * AS_MUCH
-        })
-    }
-
-    fn begin_again(&mut self, trying: &mut Trying, batch: u64, whole: Run) {
-        let (needed, events) = match &whole.ending {
-            Ending::OutOfMemory(details) => {
-                (whole.peaks.peak_allocated_bytes + details.requested_bytes.unwrap_or(0), details.events)
-            }
-            _ => (0, None),
+    /// Of several failures, the first tells most: the other sizes were only tried to get round it.
+    pub(super) fn job_failed(&self, refused: Vec<Tried<Run>>, fitted: Option<u64>) -> Failure {
+        let name = &self.0.question.searched;
+        let least = self.0.rows.iter().filter_map(|row| row.batch_size).min();
+        let telling = refused.into_iter().rev().max_by_key(|tried| Some(tried.size) >= least);
+        let Some(Tried { size, run: Run { ending: Ending::Failed(failure), .. }, .. }) = telling else {
+            return Failure::new(
+                Fault::JobFailed,
+                "job-failed",
+                "the job failed, and not for lack of memory",
+            );
         };
-        trying.trials.always_run_whole(events.map(|events| (events, batch)));
-        let was_as_needed = self.best.as_ref().is_some_and(|short| {
-            whole.peaks.peak_requested_bytes as f64 * AS_MUCH <= short.peaks.peak_requested_bytes as f64
-                && needed <= self.search.budget_bytes
-        });
-        self.search = self.search.again(if was_as_needed { EXCESSES.0 } else { EXCESSES.1 });
-        (self.best, self.refused, self.has_tried_whole) = (None, None, false);
-        self.record(batch, whole);
+        let (when, advice) = match fitted {
+            Some(fitted) if fitted == size => (" late in its run", String::new()),
+            Some(fitted) => {
+                ("", format!("{fitted} ran, so if it takes only some sizes, set --max or --multiple-of"))
+            }
+            None => ("", "if that size is too small for it, set --min".to_owned()),
+        };
+        Failure::of_job(failure, &format!("{when} at {name} {size}"), &advice)
     }
 
-    fn record(&mut self, batch: u64, mut run: Run) {
-        if run.fitted() {
-            self.search.budget_bytes = self.budget.with_more_overhead(run.nccl_bytes).bytes();
-            self.search.runs_differ |= run.followed && !run.coverage.completed;
-            self.search.record_fit(Sample { batch, peaks: run.peaks, workload: run.workload.take() });
-            if let Some(samples) = self.best.as_ref().and_then(|smaller| fixed_data_set(smaller, &run, batch))
-            {
-                self.search.lower_max(samples.min(self.max()));
-            }
-            self.best = Some(run);
-        } else {
-            self.search.record_failure(batch);
-            // The card's peaks forecast nothing of the host's.
-            self.search.bisects |= is_over_host_memory(&run);
-            if let Some(limit) = run.size_limit() {
-                self.search.bisects = true;
-                // What a kernel asks for is mostly in proportion to the batch.
-                let within = limit.share.map(|share| (batch as f64 * share + 1e-6) as u64);
-                let candidates = self.search.candidates();
-                self.hints
-                    .extend(within.into_iter().flat_map(|it| [candidates.above(it), candidates.nearest(it)]));
-            }
-            self.refused = Some((batch, run));
-        }
+    fn batch_is_ignored(&self, last: Option<&Run>) -> Failure {
+        let size = |row: Option<&TrialRow>| row.and_then(|row| row.batch_size).unwrap_or(0);
+        let name = &self.0.question.searched;
+        let message = format!(
+            "the script seems to ignore {{{name}}}: its peak is {} at both {} and {}; check that the argument sets \
+             that size, or if a file does, use --set FILE:KEY={{{name}}}",
+            Size(last.map_or(0, |run| run.peaks.peak_allocated_bytes)),
+            size(self.0.rows.first()),
+            size(self.0.rows.last()),
+        );
+        Failure::bad_input("batch-ignored", message)
     }
+}
 
-    fn measure_need(&mut self, trying: &mut Trying) -> Result<(), Failure> {
-        let Some((batch, refused)) = &self.refused else { return Ok(()) };
-        // With no limit, a real job on the host's pool could fill this machine.
-        if self.search.wants_need()
-            && self.hints.is_empty()
-            && refused.followed
-            && refused.size_limit().is_none()
-        {
-            let mut run = trying.without_limit(*batch)?;
-            if run.fitted() {
-                self.search.record_need(Sample {
-                    batch: *batch,
-                    peaks: run.peaks,
-                    workload: run.workload.take(),
-                });
-            }
-        }
-        Ok(())
-    }
-
-    fn narrow(&mut self, trying: &mut Trying) -> Result<Outcome, Failure> {
-        let mut first_failure = None;
-        loop {
-            self.measure_need(trying)?;
-            let hint = self.hints.pop().filter(|batch| self.search.is_open(*batch));
-            let batch = match hint.map_or_else(|| self.search.next_step(), Step::Try) {
-                Step::Try(batch) => batch,
-                Step::Done(outcome) => return Ok(outcome),
-            };
-            let needs_whole = self.best.as_ref().map_or(self.refused.is_some(), |best| !best.is_final);
-            let goes_whole = needs_whole && !self.has_tried_whole && self.search.would_end_at(batch);
-            self.has_tried_whole |= goes_whole;
-            let run = trying.trial(Some(batch), if goes_whole { Reach::Whole } else { Reach::Short })?;
-            if let Some(failure) = first_failure.take().filter(|_| !run.fitted()) {
-                return Err(failure);
-            }
-            let steps = |run: &Run| run.coverage.optimizer_steps;
-            let is_too_large = run.size_limit().is_some() && largest_fit(&trying.rows).is_some();
-            match run.ending {
-                Ending::Failed(_) if is_too_large && batch > self.search.candidates().min() => {
-                    self.record(batch, run);
-                }
-                // A single sample breaks batch normalisation, so the size above it is the smallest.
-                Ending::Failed(_) if batch == 1 && self.refused.is_some() => return Ok(Outcome::NothingFits),
-                Ending::Failed(failure) => {
-                    let failure =
-                        failed_at(failure, &trying.question.searched, batch, self.search.largest_fit());
-                    let second_start = self.search.candidates().nearest(SECOND_START);
-                    let is_first = trying.rows.is_empty() && trying.question.request.min.is_none();
-                    if !(is_first && run.used_cuda && second_start > batch) {
-                        return Err(failure);
-                    }
-                    first_failure = Some(failure);
-                    self.search.raise_min(second_start);
-                }
-                Ending::OutOfMemory(_)
-                    if goes_whole && self.best.as_ref().is_some_and(|best| steps(best) < steps(&run)) =>
-                {
-                    self.begin_again(trying, batch, run);
-                }
-                Ending::Fitted if goes_whole && self.were_too_dark(&run) => {
-                    self.begin_again(trying, batch, run);
-                }
-                _ => self.record(batch, run),
-            }
-        }
-    }
+fn refusals(driver: &Driver<Run>, asked: Candidates) -> Option<Caveat> {
+    let Ending::Failed(failure) = &driver.refused.last()?.run.ending else { return None };
+    let sizes: Vec<_> = driver.refused_sizes().iter().map(u64::to_string).collect();
+    let rule = match driver.candidates() {
+        left if left.step() > asked.step() => format!("multiples of {}", left.step()),
+        left => format!("sizes from {} up", left.min()),
+    };
+    Some(caveat::sizes_refused(sizes.join(", "), failure.last_words(), rule))
 }
 
 /// `None` unless the peak is with one of a few samples that are far larger than the rest.
 pub fn without_outliers(
-    trials: &mut Trials,
+    trials: &Trials,
     card: &ChosenCard,
     question: &Question,
     report: &FitReport,
@@ -247,29 +150,14 @@ pub fn without_outliers(
     let Some((share, candidates)) = share.zip(question.candidates).filter(|_| is_bounded) else {
         return Ok(None);
     };
-    trials.leave_out_outliers(true);
-    let mut trying = Trying::new(trials, card, question, "without the largest samples: ")?;
-    let outcome = Searching::new(&trying, candidates, None).narrow(&mut trying);
-    trials.leave_out_outliers(false);
-    Ok(match outcome? {
+    let mut trials = trials.without_outliers();
+    let mut trying = Trying::new(&mut trials, card, question, "without the largest samples: ")?;
+    let mut driver = trying.driver(candidates);
+    driver.only_proposes = true;
+    Ok(match driver.search(&mut trying)? {
         Outcome::Largest(batch_size) | Outcome::ReachedMax(batch_size) if Some(batch_size) > report.size => {
             Some(WithoutOutliers { share, batch_size })
         }
         _ => None,
     })
-}
-
-/// The size of the training set, if `{batch}` is its loader's batch size and the set does not grow with it.
-fn fixed_data_set(smaller: &Run, larger: &Run, batch: u64) -> Option<u64> {
-    let (before, now) = (smaller.training_data?, larger.training_data?);
-    (before.samples == now.samples && before.batch_size != batch && now.batch_size == batch)
-        .then_some(now.samples)
-}
-
-fn failed_at(failure: memfit_launch::Failure, name: &str, batch: u64, largest_fit: Option<u64>) -> Failure {
-    let advice = match largest_fit {
-        Some(fitted) => format!("{fitted} ran, so if it takes only some sizes, set --max or --multiple-of"),
-        None => "if that size is too small for it, set --min".to_owned(),
-    };
-    Failure::of_job(failure, &format!(" at {name} {batch}"), &advice)
 }

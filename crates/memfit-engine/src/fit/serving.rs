@@ -1,8 +1,8 @@
 //! A server that sizes its own cache: whether it starts, and the longest context with which it does.
 
-use memfit_analysis::search::Candidates;
-use memfit_launch::{Ending, Reach, Run};
-use memfit_protocol::{OutOfMemory, caveat};
+use memfit_analysis::search::{Candidates, Outcome};
+use memfit_launch::{Ending, Run};
+use memfit_protocol::{OutOfMemory, Reach, caveat};
 
 use super::fitting::{Answer, Fitting};
 use super::report::{Limit, Verdict};
@@ -10,10 +10,6 @@ use crate::failure::Failure;
 
 /// Every model takes this many tokens, and the server then says how many more its cache holds.
 const FIRST_CONTEXT: u64 = 256;
-/// A longer context takes a little memory itself, so the server's estimate moves.
-const MOST_RAISES: u32 = 2;
-/// One that is less than this share longer is not worth another start of the server.
-const WORTH_RAISING: f64 = 1.01;
 
 impl Fitting<'_> {
     /// `None` if the size to search for is not the server's context.
@@ -26,6 +22,7 @@ impl Fitting<'_> {
         let run = self.start_server(Some(first))?;
         if run.serving.is_some_and(|serving| serving.context_tokens != first) {
             self.0.rows.clear();
+            self.0.runs.clear();
             return Ok(None);
         }
         self.longest_context(candidates, first, run).map(Some)
@@ -39,37 +36,19 @@ impl Fitting<'_> {
         }
     }
 
-    fn longest_context(
-        &mut self,
-        candidates: Candidates,
-        mut tried: u64,
-        mut run: Run,
-    ) -> Result<Answer, Failure> {
-        let (mut best, mut refused, mut raises) = (None::<(u64, Run)>, u64::MAX, 0);
-        loop {
-            let said = run.serving.and_then(|serving| serving.longest_context_tokens);
-            let fitted = best.as_ref().map_or(0, |(context, _)| *context);
-            let wanted = if run.fitted() {
-                raises += 1;
-                said.filter(|said| raises <= MOST_RAISES && *said as f64 > tried as f64 * WORTH_RAISING)
-            } else {
-                refused = tried;
-                // With no estimate, it ran out before it came to its cache, which a long context can cause.
-                Some(said.filter(|said| *said < tried).unwrap_or(tried.midpoint(fitted))).filter(|wanted| {
-                    fitted == 0 && said.is_some()
-                        || *wanted as f64 > fitted.max(FIRST_CONTEXT) as f64 * WORTH_RAISING
-                })
-            };
-            let floor = if run.fitted() { tried } else { fitted };
-            let next = wanted.map(|wanted| candidates.nearest(wanted.min(refused - 1)));
-            let next = next.filter(|next| floor < *next && *next < refused);
-            if run.fitted() || best.is_none() && next.is_none() {
-                best = Some((tried, run));
-            }
-            let Some(next) = next else { break };
-            (tried, run) = (next, self.start_server(Some(next))?);
+    fn longest_context(&mut self, candidates: Candidates, first: u64, run: Run) -> Result<Answer, Failure> {
+        // A shorter context is tried only if the server says that it would start with one.
+        let said = run.serving.and_then(|serving| serving.longest_context_tokens);
+        let least = said.map_or(first, |said| candidates.nearest(said).min(first));
+        let mut driver =
+            self.0.driver(Candidates::new(least, candidates.max(), candidates.step()).unwrap_or(candidates));
+        driver.bisect();
+        self.0.tell(&mut driver, first, run);
+        if driver.search(&mut self.0)? == Outcome::Failed {
+            return Err(self.job_failed(driver.refused, driver.best.map(|best| best.size)));
         }
-        let (context, run) = best.unwrap_or_default();
+        let (context, run) =
+            driver.best.or(driver.bound).map(|tried| (tried.size, tried.run)).unwrap_or_default();
         let limit = match run.serving.and_then(|serving| serving.model_context_tokens) {
             Some(most) if candidates.nearest(most) <= context => Limit::Model,
             _ if context == candidates.max() => Limit::Max,
@@ -88,7 +67,8 @@ impl Fitting<'_> {
         let mut shortfall = requested_bytes.unwrap_or(0);
         if run.serving.is_none() {
             self.0.say("measuring the shortfall");
-            let unlimited = self.0.trials.run(context, &self.0.card.unlimited(self.0.budget))?;
+            let unlimited = self.0.with_no_limit(context, Reach::Whole);
+            let unlimited = self.0.trials.run(&unlimited)?;
             if unlimited.serving.is_some() {
                 run = unlimited;
                 shortfall = run
@@ -103,7 +83,7 @@ impl Fitting<'_> {
         }
         let mut answer = self.answer(Verdict::TooLarge, None, run);
         (answer.report.refused, answer.report.peak_at) = ((context, phase), None);
-        answer.report.shortfall_bytes = Some(shortfall.max(super::fitting::SMALLEST_SHORTFALL));
+        answer.report.shortfall_bytes = Some(answer.report.short_of(answer.report.budget_bytes + shortfall));
         Ok(answer)
     }
 }

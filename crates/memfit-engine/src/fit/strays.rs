@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use memfit_device::Budget;
-use memfit_launch::{Reach, Stray, Trials};
+use memfit_launch::{Stray, Trial, Trials};
+use memfit_protocol::Reach;
 
 use crate::card::ChosenCard;
 use crate::failure::Failure;
@@ -25,16 +26,13 @@ impl Strays {
     pub fn budget_at(
         &mut self,
         size: Option<u64>,
-        trials: &mut Trials,
+        trials: &Trials,
         card: &ChosenCard,
     ) -> Result<Budget, Failure> {
         if !self.by_size.contains_key(&size) {
-            let (straying, owner) = (self.latest.0.rank, trials.rank());
-            trials.stand_for(straying);
-            trials.set_reach(Reach::Whole);
-            let run = trials.run(size, &card.null_card(self.clear));
-            trials.stand_for(owner.unwrap_or(straying));
-            let run = run?;
+            let mut straying = trials.branch();
+            (straying.rank, straying.next_rank) = (Some(self.latest.0.rank), None);
+            let run = straying.run(&Trial { size, reach: Reach::Whole, card: card.null_card(self.clear) })?;
             let stray = run.stray.unwrap_or(Stray { bytes: 0, ..self.latest.0 });
             self.by_size.insert(size, (stray, card.strays_bytes(&run)));
         }

@@ -1,17 +1,19 @@
-//! Runs one trial after another on a card, and keeps their list.
+//! Runs one trial after another on a card, and keeps their list. It is the search's runner.
 
-use std::fmt::Write;
 use std::time::Instant;
 
+use memfit_analysis::search::{self, Runner, Seen};
 use memfit_device::Budget;
-use memfit_launch::{Ending, Reach, Run, Trials};
-use memfit_protocol::OutOfMemory;
+use memfit_launch::{Ending, Run, Trial, Trials};
+use memfit_protocol::{OutOfMemory, Reach, Standing};
+use memfit_trace::Request;
 
 use super::question::Question;
 use super::strays::Strays;
 use crate::card::ChosenCard;
 use crate::failure::Failure;
 use crate::off_card::{HOST_RAM, OffCardUse};
+use crate::progress::SoFar;
 use crate::trial_row::{TrialRow, largest_fit};
 
 pub fn is_over_host_memory(run: &Run) -> bool {
@@ -26,13 +28,16 @@ pub struct Trying<'a> {
     /// If other ranks use this card too. They move the budget.
     pub strays: Option<Strays>,
     pub rows: Vec<TrialRow>,
-    latest_batch: Option<u64>,
+    /// That of each row, without its workload.
+    pub runs: Vec<Run>,
+    /// The trial that is under way.
+    pub awaited: Option<Trial>,
     /// Some size has run with no launch refused.
     has_launched_all: bool,
     /// A size that is likely to fit, and to be near the answer.
     pub hint: Option<u64>,
-    /// Whether a job that does not fit is also tried without the margin.
-    pub tells_tight: bool,
+    /// It is the user's own question, and not one with a change.
+    pub is_main: bool,
     /// Leads each line of progress.
     context: &'a str,
 }
@@ -52,10 +57,11 @@ impl<'a> Trying<'a> {
             budget,
             strays: None,
             rows: Vec::new(),
-            latest_batch: None,
+            runs: Vec::new(),
+            awaited: None,
             has_launched_all: false,
             hint: None,
-            tells_tight: true,
+            is_main: true,
             context,
         })
     }
@@ -65,9 +71,9 @@ impl<'a> Trying<'a> {
         self.budget.with_more_overhead(run.nccl_bytes)
     }
 
-    pub fn set_budget_for(&mut self, batch: Option<u64>) -> Result<(), Failure> {
+    pub fn set_budget_for(&mut self, size: Option<u64>) -> Result<(), Failure> {
         if let Some(strays) = &mut self.strays {
-            self.budget = strays.budget_at(batch, self.trials, self.card)?;
+            self.budget = strays.budget_at(size, self.trials, self.card)?;
         }
         Ok(())
     }
@@ -76,21 +82,74 @@ impl<'a> Trying<'a> {
         self.question.progress.step(&format!("{}{what}", self.context));
     }
 
-    pub fn trial(&mut self, batch: Option<u64>, reach: Reach) -> Result<Run, Failure> {
-        self.say(&match (batch, largest_fit(&self.rows).and_then(|row| row.batch_size)) {
-            (Some(batch), Some(fitted)) if batch == fitted => {
-                format!("following {batch} to the end of the run")
-            }
-            (Some(batch), Some(fitted)) => format!("{fitted} fits; trying {batch}"),
-            (Some(batch), None) => format!("trying {batch}"),
+    /// The row of the smallest size above `size` that has not fitted.
+    pub fn bound_above(&self, size: Option<u64>) -> Option<usize> {
+        let failed = self.rows.iter().enumerate().filter(|(_, row)| !row.fits && row.batch_size >= size);
+        failed.min_by_key(|(_, row)| row.batch_size).map(|(place, _)| place)
+    }
+
+    pub fn so_far(&self, size: Option<u64>, peak_bytes: u64) -> SoFar {
+        SoFar {
+            size: size.map(|size| (self.question.searched.clone(), size)),
+            bound: self.bound_above(size).and_then(|place| self.rows[place].batch_size),
+            peak_bytes,
+            budget_bytes: Some(self.budget.bytes()),
+        }
+    }
+
+    pub fn with_no_limit(&self, size: Option<u64>, reach: Reach) -> Trial {
+        Trial { size, reach, card: self.card.unlimited(self.budget) }
+    }
+
+    pub fn trial(&mut self, size: Option<u64>, reach: Reach) -> Result<Run, Failure> {
+        self.trial_beside(size, reach, &[])
+    }
+
+    fn trial_beside(
+        &mut self,
+        size: Option<u64>,
+        reach: Reach,
+        ahead: &[search::Trial],
+    ) -> Result<Run, Failure> {
+        let fitted = largest_fit(&self.rows).and_then(|row| row.batch_size);
+        self.say(&match (size, fitted) {
+            (Some(size), _) if reach == Reach::Whole => format!("following {size} to the end of the run"),
+            (Some(size), Some(fitted)) => format!("{fitted} fits; trying {size}"),
+            (Some(size), None) => format!("trying {size}"),
             (None, _) => "running the job".to_owned(),
         });
-        self.latest_batch = batch;
         let started = Instant::now();
-        self.set_budget_for(batch)?;
-        self.trials.set_reach(reach);
-        let mut run = self.trials.run(batch, &self.card.null_card(self.budget))?;
-        if run.fitted() && OffCardUse::of(&run, self.card, self.budget).host_excess().is_some() {
+        self.set_budget_for(size)?;
+        let on_card = |size, reach| Trial { size, reach, card: self.card.null_card(self.budget) };
+        let trial = on_card(size, reach);
+        let ahead: Vec<_> = ahead.iter().map(|next| on_card(Some(next.size), next.reach)).collect();
+
+        let (progress, context, so_far) = (self.question.progress, self.context, self.so_far(size, 0));
+        let is_told = self.is_main && reach == Reach::Whole;
+        if let Some(short) =
+            self.runs.iter().zip(&self.rows).find(|(_, row)| is_told && row.fits && row.batch_size == size)
+        {
+            progress
+                .so_far(context, &SoFar { peak_bytes: short.0.peaks.peak_allocated_bytes, ..so_far.clone() });
+        }
+        let watch = |standing: Standing| {
+            if reach == Reach::Whole {
+                progress.standing(context, standing);
+            }
+            if is_told && standing.has_settled {
+                progress.so_far(context, &SoFar { peak_bytes: standing.peak_bytes, ..so_far.clone() });
+            }
+        };
+        self.awaited = Some(trial.clone());
+        let mut run = self.trials.run_watched(&trial, &ahead, &watch)?;
+        self.awaited = None;
+        self.hold_to_other_limits(&mut run, size);
+        self.add_row(&mut run, size, started);
+        Ok(run)
+    }
+
+    fn hold_to_other_limits(&mut self, run: &mut Run, size: Option<u64>) {
+        if run.fitted() && OffCardUse::of(run, self.card, self.budget).host_excess().is_some() {
             run.ending = Ending::OutOfMemory(OutOfMemory {
                 phase: Some(HOST_RAM.to_owned()),
                 ..OutOfMemory::default()
@@ -98,7 +157,7 @@ impl<'a> Trying<'a> {
         }
         // Where every size has a launch refused, its caveat decides. Otherwise the answer lies below this size.
         match run.passed_limit.clone() {
-            Some(limit) if self.has_launched_all && batch.is_some() => {
+            Some(limit) if self.has_launched_all && size.is_some() => {
                 let (how, output) = ("a launch that the card refuses".to_owned(), String::new());
                 run.ending =
                     Ending::Failed(memfit_launch::Failure { how, output, hint: None, limit: Some(limit) });
@@ -106,50 +165,86 @@ impl<'a> Trying<'a> {
             Some(_) => {}
             None => self.has_launched_all |= run.fitted(),
         }
+    }
+
+    fn add_row(&mut self, run: &mut Run, size: Option<u64>, started: Instant) {
         let (fits, failed_in) = match &run.ending {
             Ending::Fitted => (true, None),
             Ending::OutOfMemory(details) => (false, details.phase.clone()),
             Ending::Failed(failure) if failure.limit.is_some() => (false, None),
-            Ending::Failed(_) => return Ok(run),
+            Ending::Failed(_) => return,
         };
-        let seconds = started.elapsed().as_millis() as f64 / 1000.0;
         let row = TrialRow {
-            batch_size: batch,
+            batch_size: size,
             searched: self.question.searched.clone(),
-            rank: self.trials.rank(),
+            rank: self.trials.rank,
             fits,
             short: !run.is_final,
             failed_in,
             launch_limit: run.size_limit().map(|limit| limit.name.clone()),
-            seconds,
+            seconds: started.elapsed().as_millis() as f64 / 1000.0,
         };
         self.question.progress.trial_ended(self.context, &row);
         self.rows.push(row);
-        Ok(run)
+        let workload = run.workload.take();
+        self.runs.push(run.clone());
+        run.workload = workload;
     }
 
-    /// A short trial on a card with no limit.
-    pub fn without_limit(&mut self, batch: u64) -> Result<Run, Failure> {
-        self.say(&format!("measuring what {batch} needs"));
-        self.trials.set_reach(Reach::Short);
-        Ok(self.trials.run(Some(batch), &self.card.unlimited(self.budget))?)
-    }
-
-    /// Adds what is known to a failure that only ends the wait.
-    pub fn with_trials(&self, mut failure: Failure) -> Failure {
-        if failure.is_giving_up() {
-            if let Some(TrialRow { batch_size: Some(batch), short, .. }) = largest_fit(&self.rows) {
-                let how = if *short { " in a short trial" } else { "" };
-                let next = self.latest_batch.filter(|next| next != batch);
-                let next = next.map_or(String::new(), |next| format!(", and {next} was next"));
-                let _ = write!(
-                    failure.error.message,
-                    ". A {} of {batch} had fitted{how}{next}",
-                    self.question.searched
-                );
+    /// What the search makes of a run. It takes the workload.
+    pub fn seen(&self, run: &mut Run, size: u64) -> Seen {
+        let mut workload = run.workload.take();
+        let ending = match &run.ending {
+            Ending::Fitted => search::Ending::Fitted,
+            Ending::OutOfMemory(_) if is_over_host_memory(run) => search::Ending::PastLimit { share: None },
+            Ending::OutOfMemory(OutOfMemory { requested_bytes, .. }) => {
+                let bytes = requested_bytes.unwrap_or(0);
+                if let Some(workload) = &mut workload {
+                    workload.requests.push(Request::Allocate { bytes, stream: 0 });
+                }
+                search::Ending::OutOfMemory { needed_bytes: run.peaks.peak_allocated_bytes + bytes }
             }
-            failure.trials = Some(self.rows.clone());
+            Ending::Failed(failure) => match &failure.limit {
+                Some(limit) if largest_fit(&self.rows).is_some() => {
+                    search::Ending::PastLimit { share: limit.share }
+                }
+                Some(_) => search::Ending::Failed { may_be_the_size: false },
+                None => search::Ending::Failed {
+                    may_be_the_size: failure.may_be_for_its_size() && run.coverage.optimizer_steps == 0,
+                },
+            },
+        };
+        let server = run.serving.filter(|server| server.context_tokens == size);
+        Seen {
+            workload: workload.filter(|_| !matches!(ending, search::Ending::PastLimit { .. })),
+            ending,
+            peaks: run.peaks,
+            is_final: run.is_final,
+            events: run.events,
+            is_partial: run.followed && !run.coverage.completed,
+            can_be_measured: run.followed,
+            budget_bytes: Some(self.budget_of(run).bytes()),
+            training_data: run.training_data,
+            sample: run.peak_at.as_ref().and_then(|at| at.sample.clone()),
+            own_limit: server.and_then(|it| it.longest_context_tokens.or(run.fitted().then_some(size))),
         }
-        failure
+    }
+}
+
+impl Runner for Trying<'_> {
+    type Run = Run;
+    type Error = Failure;
+
+    fn run(&mut self, trial: search::Trial, ahead: &[search::Trial]) -> Result<(Seen, Run), Failure> {
+        let search::Trial { size, reach, is_unlimited } = trial;
+        let mut run = if is_unlimited {
+            self.say(&format!("measuring what {size} needs"));
+            let (progress, context) = (self.question.progress, self.context);
+            let trial = self.with_no_limit(Some(size), reach);
+            self.trials.run_watched(&trial, &[], &|standing| progress.standing(context, standing))?
+        } else {
+            self.trial_beside(Some(size), reach, if self.strays.is_some() { &[] } else { ahead })?
+        };
+        Ok((self.seen(&mut run, size), run))
     }
 }

@@ -5,59 +5,67 @@ use memfit_launch::Values;
 use super::cards::Table;
 use super::fitting::Fitting;
 use super::question::{Question, Request};
-use super::report::{VariantRow, VariantsReport};
+use super::report::{Report, VariantRow, VariantsReport};
+use super::side_by_side::side_by_side;
 use crate::failure::Failure;
-use crate::job::{Attempt, Job, Progress};
+use crate::job::{Attempt, Job};
+use crate::progress::Progress;
 
 const MOST_VARIANTS: usize = 64;
 
-pub fn compare(job: &Job, request: &Request, progress: &dyn Progress) -> Result<VariantsReport, Failure> {
+#[derive(Default)]
+struct Rows {
+    table: Table,
+    values: Vec<Values>,
+}
+
+pub fn compare(job: &Job, request: &Request, progress: &dyn Progress) -> Result<Report, Failure> {
     let variants = every_variant(job, request)?;
-    let mut table = Table::default();
-    // Variants of one process share a session, and so its warm parent.
+    let mut rows = Rows::default();
+    // Variants of one process share a session, and so its warm parents.
     let shared = job.attempt_once(progress, |attempt| {
         if let Some((name, _)) = request.vary.iter().find(|(name, _)| attempt.command.uses(name) == 0) {
             return Err(Failure::usage(format!(
                 "--vary {name} needs {{{name}}} in the command or in --set; add it"
             )));
         }
-        answer(attempt, request, &variants, &mut table)
+        rows.add(attempt, request, &variants)
     });
     match shared {
         Err(failure) if failure.surprise.is_none() => return Err(failure),
         _ => {}
     }
     // Each may have another number of ranks.
-    for variant in &variants[table.rows.len()..] {
-        job.attempt(progress, |attempt| {
-            attempt.command = attempt.command.with(variant);
-            answer(attempt, request, std::slice::from_ref(variant), &mut table)
-        })?;
+    for variant in &variants[rows.values.len()..] {
+        if rows.table.ended_by.is_none() {
+            job.attempt(progress, |attempt| {
+                attempt.command = attempt.command.with(variant);
+                rows.add(attempt, request, std::slice::from_ref(variant))
+            })?;
+        }
     }
-    let answers = table.finish()?;
-    let rows = variants.into_iter().zip(answers.cards).map(|(values, answer)| VariantRow { values, answer });
-    Ok(VariantsReport { overall: answers.overall, variants: rows.collect() })
+    rows.table.finish(|answers| {
+        let variants =
+            rows.values.into_iter().zip(answers.cards).map(|(values, answer)| VariantRow { values, answer });
+        Report::Variants(VariantsReport { overall: answers.overall, variants: variants.collect() })
+    })
 }
 
-fn answer(
-    attempt: &mut Attempt,
-    request: &Request,
-    variants: &[Values],
-    table: &mut Table,
-) -> Result<(), Failure> {
-    let question = Question::new(request, attempt)?;
-    let card = attempt.choose(&attempt.job.card)?;
-    let mut trials = super::trials(attempt, &question, &card)?;
-    for variant in variants {
-        trials.begin_variant(variant.clone())?;
-        let words: Vec<String> = variant.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        table.add(
-            attempt,
-            &card,
-            Fitting::new(&mut trials, &card, &question, &(words.join(", ") + ": "))?.answer_question(),
-        )?;
+impl Rows {
+    fn add(&mut self, attempt: &mut Attempt, request: &Request, variants: &[Values]) -> Result<(), Failure> {
+        let question = Question::new(request, attempt)?;
+        let card = attempt.choose(&attempt.job.card)?;
+        let trials = super::trials(attempt, &question, &card)?;
+        let each = variants.iter().map(|values| Ok((trials.variant(values.clone())?, values)));
+        let results = side_by_side(each.collect::<Result<_, Failure>>()?, |trials, values| {
+            let words: Vec<String> = values.iter().map(|(name, value)| format!("{name}={value}")).collect();
+            Fitting::new(trials, &card, &question, &(words.join(", ") + ": "))?.answer_question()
+        });
+        for (values, result) in variants.iter().zip(results) {
+            self.values.extend(self.table.add(attempt, &card, result)?.then(|| values.clone()));
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// The last name's values change fastest.

@@ -6,7 +6,7 @@ use memfit_device::Size;
 use memfit_launch::limit::{Booking, HeldSignals, RunError};
 use memfit_ledger::{Blocked, Patience};
 
-use crate::job::Progress;
+use crate::progress::Progress;
 use crate::top::JobRow;
 
 const QUEUE_POLL: Duration = Duration::from_millis(250);

@@ -14,7 +14,7 @@ use memfit_launch::limit::{self, Booking, HeldSignals, Job, RunError};
 use memfit_protocol::{Caveat, caveat};
 
 use crate::failure::Failure;
-use crate::job::Progress;
+use crate::progress::Progress;
 use crate::top::JobRow;
 pub use pool::PoolRequest;
 pub use report::*;

@@ -13,7 +13,7 @@ use memfit_sandbox::Scratch;
 
 use super::report::{CudaPoolReport, HostReport};
 use crate::failure::{Failure, Fault};
-use crate::job::Progress;
+use crate::progress::Progress;
 
 /// The pool takes memory a page of this size at a time.
 const SMALLEST_LIMIT: u64 = 2 * MIB;

@@ -312,6 +312,11 @@ caveats! {
              out-of-memory error."
         Estimate "shortfall-lower-bound" shortfall_without_cache()
             "The shortfall is what the server lacks before its KV cache, which comes on top."
+        Unseen "cut-short" cut_short()
+            "The wait was ended before the trials were, so this is only what was known by then."
+            => "memfit was stopped before it had finished"
+        Note "sizes-refused" sizes_refused(sizes, error, rule)
+            "The job failed at {sizes} ({error}), so only {rule} were tried."
         Note "max-reached" max_reached(batch) "No size above --max was tried after {batch}."
         Note "data-exhausted" data_exhausted()
             "The job has too little data to fill a larger batch. With more data, search again."

@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 
 use memfit_device::{Budget, MIB, Size};
 use memfit_engine::fit::{FitReport, Judged, Limit, Report, Verdict};
-use memfit_engine::{HOST_NAME, OffCardUse, TrialRow};
+use memfit_engine::{HOST_NAME, OffCardUse, SoFar, TrialRow};
 use memfit_trace::Peaks;
 
 use super::{Text, advice, gpus, serving};
@@ -40,6 +40,21 @@ impl Text for TrialRow {
             (false, None) => "runs out of memory".to_owned(),
         };
         write!(out, "{subject}{rank} {result} ({:.1} s)", self.seconds)
+    }
+}
+
+impl Text for SoFar {
+    fn write(&self, out: &mut String) -> fmt::Result {
+        let peak = Size(self.peak_bytes);
+        match (&self.size, self.bound, self.budget_bytes.map(Size)) {
+            (Some((name, size)), Some(bound), _) => {
+                write!(out, "the largest {name} is {size}, which peaks at {peak}; {bound} does not fit")?;
+            }
+            (Some((name, size)), None, _) => write!(out, "{name} {size} fits, and peaks at {peak}")?,
+            (None, _, Some(budget)) => write!(out, "the job fits, and peaks at {peak} of {budget}")?,
+            (None, _, None) => write!(out, "the job peaks at {peak}")?,
+        }
+        out.write_str(". This is provisional until the whole run is checked")
     }
 }
 
@@ -83,7 +98,12 @@ fn answer(report: &FitReport) -> String {
     let (name, refused, (subject, place)) =
         (report.size_name(), report.refused.0.unwrap_or(0), refusal(report));
     match (report.outcome, report.size, report.limited_by) {
+        (Verdict::Fits, None, _) if report.is_unfinished => "The job has fitted so far.".to_owned(),
         (Verdict::Fits, None, _) => "The job fits.".to_owned(),
+        (Verdict::Fits, Some(batch), None) => format!("Largest {name} so far: {batch}. Larger ones may fit."),
+        (Verdict::Fits, Some(batch), _) if report.is_unfinished => {
+            format!("Largest {name} so far: {batch}. At {refused} the job runs out of memory{place}.")
+        }
         (Verdict::Fits, Some(batch), Some(Limit::Max)) => {
             format!("Largest {name}: {batch}, where --max ended the search. Larger ones may fit.")
         }

@@ -63,6 +63,10 @@ def begin_running_out() -> None:
     _stopped_for = "out-of-memory"
 
 
+def has_begun() -> bool:
+    return _stopped_for is not None or not _reporters
+
+
 def ran_out() -> bool:
     return _stopped_for == "out-of-memory"
 

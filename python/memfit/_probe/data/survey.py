@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import pickle
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -80,8 +81,7 @@ class Surveyor:
         identity = repr((type(reader.dataset).__name__, reader.count, first.sizes))
         self._alike[identity] += 1
         name = hashlib.sha256(f"{identity} {self._alike[identity]}".encode()).hexdigest()[:16]
-        # The folders of a search's runs lie side by side.
-        path = channel.path(os.path.join(os.pardir, f"survey-{name}.pickle"))
+        path = os.path.join(channel.setting("notes_folder"), f"survey-{name}.pickle")
         found = None
         if os.path.exists(path):
             with open(path, "rb") as file:
@@ -93,7 +93,8 @@ class Surveyor:
             found.checks.update(
                 {it: reader.measure(it).sizes for it in (*found.measured[:_PROBES], *largest)}
             )
-            with open(f"{path}.{os.getpid()}", "wb") as unfinished:
+            # Other trials may be reading it, or writing it too.
+            with tempfile.NamedTemporaryFile(dir=os.path.dirname(path), delete=False) as unfinished:
                 pickle.dump(tuple(found), unfinished)
             os.replace(unfinished.name, path)
         self._left -= found.work

@@ -25,8 +25,7 @@ def share_with_later_ranks(c10d: ModuleType, has_no_peers: Callable[[], bool]) -
             return broadcast(*args, **kwargs)
         given = inspect.signature(broadcast).bind(*args, **kwargs).arguments
         objects, group = given["object_list"], given.get("group")
-        # Beside the runs' own folders, so that it outlasts this run.
-        path = channel.path(os.path.join(os.pardir, f"broadcast-{next(calls)}.pickle"))
+        path = os.path.join(channel.setting("notes_folder"), f"broadcast-{next(calls)}.pickle")
         if given.get("group_src") is not None:
             is_source = given["group_src"] == c10d.get_rank(group)
         else:

@@ -98,6 +98,8 @@ def _report(stopped: bool) -> None:
             "samples_total": None,
         },
         followed=False,
+        events=0,
+        has_settled=True,
         shapes_varied=False,
         # A pool asks for less and less until the card agrees, so a refusal is no failure.
         watches_out_of_memory=True,

@@ -65,6 +65,16 @@ def note_answer(is_yes: bool, frame: FrameType, is_threshold: bool) -> None:
         _left_alone[place(frame)] = is_yes or _left_alone.get(place(frame), False)
 
 
+def orders_two_values(frame: FrameType) -> bool:
+    return _orders_two_values(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.cache
+def _orders_two_values(file: str, line: int) -> bool:
+    comparisons = (node for node in source.around(file, line) if isinstance(node, ast.Compare))
+    return any(isinstance(node.ops[0], _ORDERS) for node in comparisons)
+
+
 def report(_stopped: bool) -> None:
     for where, was_ever_yes in _left_alone.items():
         if not was_ever_yes:

@@ -12,7 +12,7 @@ from typing import Any
 from ..core import channel
 from ..core.imports import when_imported
 from ..core.users_code import USER, origin
-from . import branches
+from . import branches, plateau
 
 
 class Guess(float):
@@ -60,6 +60,8 @@ def _comparison(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         if not isinstance(other, (int, float)):
             return NotImplemented
         natural, frame = bool(operation(_plain(number), _plain(other))), sys._getframe(1)
+        if type(number) in (Guess, GuessedCount) and type(other) in (Guess, GuessedCount):
+            plateau.note_comparison(frame)
         # `min` and `sorted` compare too.
         if (
             origin(frame.f_code.co_filename) != USER
@@ -98,6 +100,7 @@ def install() -> None:
     for kind in (Guess, GuessedCount, Moment):
         for name, method in methods.items():
             setattr(kind, name, method)
+    plateau.install(Guess)
     when_imported("yaml.representer", _teach_yaml)
     # A checkpoint holds such a number as a call of its plain type.
     when_imported("torch", lambda torch: torch.serialization.add_safe_globals([float, int]))

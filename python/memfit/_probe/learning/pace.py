@@ -5,9 +5,12 @@ from __future__ import annotations
 # What is left to learn at the end of a loop, so that a later stage can still improve.
 _LEFT_AT_THE_END = 0.03
 _STEPS_ASSUMED = 1000
+_WORSE_EACH_STEP = 1e-4
 
 # Backward passes, which only a trial counts.
 steps = 0
+# The trial is one in which the job learns nothing, and gets a little worse.
+levels_off = False
 _left = 1.0
 _steps_to_go = float(_STEPS_ASSUMED)
 _stage_began, _share_done = 0, 0.0
@@ -31,8 +34,12 @@ def step() -> None:
 
 def loss() -> float:
     """Falls quickly at first, to pass thresholds early, and then steadily, so as never to level off."""
+    if levels_off:
+        return 1 + steps * _WORSE_EACH_STEP
     return 0.96 * _left**20 + 0.04 * _left
 
 
 def share_right() -> float:
+    if levels_off:
+        return 0.5 / loss()
     return 1 - 0.7 * _left**10 - 0.2 * _left

@@ -12,7 +12,7 @@ from ..core import channel
 from ..core.imports import when_imported
 from ..core.users_code import USER, origin
 from ..values import guesses, memory
-from . import branches, numbers
+from . import branches, numbers, plateau
 
 _C: Any = torch._C
 _set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
@@ -34,7 +34,11 @@ def _watched(read: Any) -> Any:
             if frame is None or type(tensor) is not Tensor or origin(frame.f_code.co_filename) != USER:
                 return value
             if type(value) is bool:
-                return branches.answer(value, frame) if guesses.is_undecided(tensor) else value
+                if guesses.is_undecided(tensor):
+                    return branches.answer(value, frame)
+                if memory.trust(tensor) != memory.REAL and branches.orders_two_values(frame):
+                    plateau.note_comparison(frame)
+                return value
             return value if memory.trust(tensor) == memory.REAL else numbers.marked(value)
         finally:
             _set_frame_compiler(compiler)

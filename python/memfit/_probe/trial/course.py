@@ -14,7 +14,7 @@ from ..core import channel, ending
 from ..core.users_code import LIBRARY, USER, current_place
 from ..data.loaders import Loaders
 from ..learning import pace
-from . import loops
+from . import loops, standing
 
 # No step is skipped this early, so a repeat of the trial has the same peak by then.
 _OPENING = 6
@@ -35,6 +35,8 @@ class Course:
         self._total_steps: int | None = None
         self._carried: torch.Tensor | None = None
         self._was_given_up = False
+        self._done, self._peak_bytes, self._told = 0.0, 0, -1
+        pace.levels_off = trial["levels_off"]
 
     def on_event(self, is_call: bool, site: int, reading: allocator.Reading) -> None:
         follower = self.follower
@@ -46,8 +48,24 @@ class Course:
             self.reasons.note_peak(reading.peak)
         elif follower.events == _OPENING and self._follow and site:
             channel.send("opening", events=_OPENING, peak_bytes=reading.peak)
+        self._peak_bytes = reading.peak
+        if standing.is_asked_to_stop and is_call:
+            ending.stop()
         while order := follower.order():
             self._obey(order, reading)
+
+    def tell_standing(self) -> None:
+        """Called in a thread of the probe's."""
+        follower, told, self._told = self.follower, self._told, self.follower.events
+        if follower.events != told:
+            channel.send(
+                "standing",
+                steps=follower.steps,
+                total_steps=follower.planned_steps or self._total_steps,
+                share_done=min(max(self._done, follower.share_spent if self._follow else 0), 1),
+                peak_bytes=self._peak_bytes,
+                has_settled=follower.has_settled,
+            )
 
     def _obey(self, order: str, reading: allocator.Reading) -> None:
         if order == "look":
@@ -90,6 +108,7 @@ class Course:
             done, in_stage = next(iter(shares), None), next((it for it in shares if it is not None), None)
         if follower.is_training:
             pace.note_share_done(in_stage)
+            self._done = done or 0
             self._total_steps = round(follower.steps / done) if done and follower.steps else self._total_steps
         return done
 

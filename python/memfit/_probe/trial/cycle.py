@@ -19,7 +19,7 @@ from ..core import channel, ending, native
 from ..core.patches import wrap
 from ..learning import pace
 from ..tensors import tensors_within
-from . import requests
+from . import requests, standing
 from .course import Course
 from .passes import WatchedPass, length
 from .swallowed import Swallowed
@@ -90,20 +90,13 @@ class Cycle(events.Listener):
             if not channel.setting("explain"):
                 requests.record()
             allocator.on_out_of_memory(self._run_out)
+            standing.tell = self._course.tell_standing
 
     def _run_out(self, requested_bytes: int) -> None:
         assert self._course is not None
         ending.begin_running_out()
         at, grew = self._course.reasons.here(events.in_backward()), bool(self.follower.growth(True))
-        count = self.follower.events if self._is_followed else None
-        ending.stop(
-            "out-of-memory",
-            requested_bytes=requested_bytes,
-            phase=at["phase"],
-            at=at,
-            grew=grew,
-            events=count,
-        )
+        ending.stop("out-of-memory", requested_bytes=requested_bytes, phase=at["phase"], at=at, grew=grew)
 
     def _end_phase(self) -> None:
         if not self.follower.is_skipping:
@@ -194,6 +187,8 @@ class Cycle(events.Listener):
                 "samples_total": reach.get("samples_total"),
             },
             peak_at=course and course.reasons.peak_at,
+            events=follower.events,
+            has_settled=follower.has_settled,
             horizon=follower.horizon(stopped, self._shapes_varied),
             followed=self._is_followed,
             shapes_varied=self._shapes_varied,

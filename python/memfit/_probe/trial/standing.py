@@ -1,4 +1,4 @@
-"""Tells the launcher at which line the job stands, when the user will wait no longer."""
+"""Tells the launcher how far the trial has come, and sums it up when the user will wait no longer."""
 
 from __future__ import annotations
 
@@ -7,39 +7,39 @@ import os
 import sys
 import threading
 import time
-from types import FrameType
+from collections.abc import Callable
 
 from ..core import channel, ending
 from ..core.users_code import LIBRARY, USER, frames
 
 _POLL_SECONDS = 0.1
+# The job's next call of a model is the safer place to stop, but may be long in coming.
+_GRACE_SECONDS = 0.5
 # The job may shorten `time.sleep`.
 _sleep = time.sleep
 
+is_asked_to_stop = False
+# Sends the record. It is set once the job has a course to tell of.
+tell: Callable[[], None] | None = None
+
 
 def install() -> None:
-    main = threading.main_thread().ident or 0
-
-    def watch(request: str) -> None:
-        while not os.access(request, os.F_OK):
-            _sleep(_POLL_SECONDS)
-        _tell(sys._current_frames().get(main))
-
-    def tell_if_interrupted(_stopped: bool) -> None:
-        # Ctrl-C reaches the job too, which may be gone before it is asked.
-        traceback = getattr(sys, "last_traceback", None)
-        while traceback is not None and traceback.tb_next is not None:
-            traceback = traceback.tb_next
-        if traceback is not None and isinstance(sys.last_value, KeyboardInterrupt):
-            _tell(traceback.tb_frame)
-
     # Not a `threading.Thread`, which the job could list or wait for.
-    _thread.start_new_thread(watch, (channel.path("where"),))
-    ending.before_end(tell_if_interrupted)
+    _thread.start_new_thread(_watch, (channel.path("where"), threading.main_thread().ident or 0))
 
 
-def _tell(innermost: FrameType | None) -> None:
-    for whose in (USER, LIBRARY) if innermost else ():
-        for frame in frames(whose, start=innermost):
-            channel.send("stood", file=frame.f_code.co_filename, line=frame.f_lineno)
-            return
+def _watch(request: str, main: int) -> None:
+    global is_asked_to_stop
+    while not os.access(request, os.F_OK):
+        _sleep(_POLL_SECONDS)
+        if tell is not None:
+            tell()
+    innermost = sys._current_frames().get(main)
+    lines = (frame for whose in (USER, LIBRARY) for frame in frames(whose, start=innermost))
+    if innermost and (frame := next(lines, None)):
+        channel.send("stood", file=frame.f_code.co_filename, line=frame.f_lineno)
+    is_asked_to_stop = True
+    _sleep(_GRACE_SECONDS)
+    # A process that only waits for another, as a wrapper does, has nothing to sum up.
+    if tell is not None and not ending.has_begun():
+        ending.stop()

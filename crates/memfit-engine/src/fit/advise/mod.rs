@@ -14,6 +14,7 @@ use memfit_protocol::{Change, ChangeKind, caveat};
 use super::fitting::{Answer, Fitting};
 use super::question::Question;
 use super::report::{Advice, FitReport, Limit, Outcome, Untried};
+use super::side_by_side::side_by_side;
 use crate::card::ChosenCard;
 use crate::failure::{Failure, Fault};
 
@@ -23,7 +24,7 @@ const MORE_RAM: u64 = 2;
 /// What the trials of changes share.
 struct Advising<'a> {
     question: &'a Question<'a>,
-    trials: &'a mut Trials,
+    trials: &'a Trials,
     card: &'a ChosenCard,
     /// The RAM of the job as it is.
     own_host_bytes: u64,
@@ -32,16 +33,15 @@ struct Advising<'a> {
 impl Advising<'_> {
     /// Also gives the job's own error, if the changes make it fail.
     fn with<T>(
-        &mut self,
+        &self,
         changes: &[Change],
         ask: impl FnOnce(Fitting) -> Result<T, Failure>,
     ) -> Result<Result<T, String>, Failure> {
-        self.trials.set_changes(changes.to_vec());
+        let mut trials = self.trials.branch();
+        trials.changes = changes.to_vec();
         let titles: Vec<&str> = changes.iter().map(words::title).collect();
         let context = titles.join(" + ") + ": ";
-        let result =
-            ask(Fitting::new(self.trials, self.card, self.question, &context)?.without_tight_verdict());
-        self.trials.set_changes(Vec::new());
+        let result = ask(Fitting::new(&mut trials, self.card, self.question, &context)?.aside());
         match result {
             Err(failure) if failure.fault == Fault::JobFailed => {
                 Ok(Err(failure.error.last_words().to_owned()))
@@ -50,13 +50,13 @@ impl Advising<'_> {
         }
     }
 
-    fn answer(&mut self, changes: &[Change]) -> Result<Result<FitReport, String>, Failure> {
+    fn answer(&self, changes: &[Change]) -> Result<Result<FitReport, String>, Failure> {
         self.answer_from(changes, None)
     }
 
     /// `size` is likely to be near the answer.
     fn answer_from(
-        &mut self,
+        &self,
         changes: &[Change],
         size: Option<u64>,
     ) -> Result<Result<FitReport, String>, Failure> {
@@ -79,21 +79,25 @@ impl Advising<'_> {
 
 pub fn advise(
     question: &Question,
-    trials: &mut Trials,
+    trials: &Trials,
     card: &ChosenCard,
     baseline: &mut Answer,
 ) -> Result<(), Failure> {
     question.progress.step("looking for changes to try");
     let survey = offers::gather(question, trials, card, baseline)?;
     let own_host_bytes = baseline.report.off_card.host_peak_bytes.unwrap_or(0);
-    let mut advising = Advising { question, trials, card, own_host_bytes };
-    let (mut rows, mut alone, mut untried) = (Vec::new(), Vec::new(), Vec::new());
-    for change in survey.changes {
-        if let Some(package) = change.needs.clone() {
-            untried.push(Untried { kind: change.kind, title: words::title(&change), package });
-            continue;
-        }
-        let answer = advising.answer(std::slice::from_ref(&change))?;
+    let advising = Advising { question, trials, card, own_host_bytes };
+    let (changes, lacking): (Vec<_>, Vec<_>) = survey.changes.into_iter().partition(|it| it.needs.is_none());
+    let untried = lacking.iter().filter_map(|change| {
+        Some(Untried { kind: change.kind, title: words::title(change), package: change.needs.clone()? })
+    });
+    let answers =
+        side_by_side(changes.iter().map(|change| (trials.branch(), change)).collect(), |trials, change| {
+            Advising { trials, ..advising }.answer(std::slice::from_ref(change))
+        });
+    let (mut rows, mut alone, mut first_failure) = (Vec::new(), Vec::new(), None);
+    for (change, answer) in changes.into_iter().zip(answers) {
+        let Ok(answer) = answer.map_err(|failure| _ = first_failure.get_or_insert(failure)) else { continue };
         let outcome = answer.as_ref().map_or_else(|_| Outcome::of_failure(), Outcome::of);
         rows.push(Advice {
             change: words::describe(&change),
@@ -105,8 +109,12 @@ pub fn advise(
     rows.sort_by_key(|Advice { outcome, error, .. }| {
         (error.is_some(), !outcome.has_room, Reverse(outcome.size), outcome.peaks.peak_allocated_bytes)
     });
-    let best = advising.best_set(alone, &baseline.report)?;
+    // The rows so far are kept if the wait is ended.
     let report = &mut baseline.report;
+    (report.advice, report.untried) = (Some(rows), Some(untried.collect()));
+    let was_partial = std::mem::replace(&mut report.advice_is_partial, true);
+    first_failure.map_or(Ok(()), Err)?;
+    let best = advising.best_set(alone, report)?;
     // A larger card does nothing for the host's RAM.
     if !report.has_room()
         && report.limited_by != Some(Limit::HostMemory)
@@ -122,6 +130,6 @@ pub fn advise(
             .collect(),
         outcome: Outcome::of(&best),
     });
-    (report.advice, report.untried, report.plan) = (Some(rows), Some(untried), Some(plan));
+    (report.plan, report.advice_is_partial) = (Some(plan), was_partial);
     Ok(())
 }

@@ -13,7 +13,7 @@ const CARDS_IN_A_NODE: u64 = 8;
 impl Advising<'_> {
     /// `least` is the answer with `changes`, which come closest.
     pub(super) fn obstacle(
-        &mut self,
+        &self,
         state_bytes: u64,
         baseline: &FitReport,
         changes: &[Change],
@@ -37,7 +37,7 @@ impl Advising<'_> {
         });
         let mut smallest_gpu = None;
         for card in cards.iter().take(MOST_CARDS_TRIED) {
-            let mut elsewhere = Advising { trials: self.trials, card, ..*self };
+            let elsewhere = Advising { card, ..*self };
             if elsewhere.with(changes, |fitting| fitting.fits_at(size))?.unwrap_or(false) {
                 smallest_gpu = Some(card.card.name.clone());
                 break;

@@ -17,14 +17,13 @@ const NEGLIGIBLE: u64 = 100;
 
 pub fn gather(
     question: &Question,
-    trials: &mut Trials,
+    trials: &Trials,
     card: &ChosenCard,
     baseline: &mut Answer,
 ) -> Result<Survey, Failure> {
-    trials.set_changes(vec![Change::default()]);
-    let run = trials.run_recorded(baseline.size_run(), &card.unlimited(card.budget(question.fraction)?));
-    trials.set_changes(Vec::new());
-    let run = run?;
+    let mut surveying = trials.branch();
+    surveying.changes = vec![Change::default()];
+    let run = surveying.run_recorded(&baseline.to_record(card)?, &|_| {})?;
     let general = match &run.ending {
         Ending::Failed(failure) => Err(Failure::of_job(failure.clone(), " in the search for changes", "")),
         _ => run.survey().map_err(Failure::from),

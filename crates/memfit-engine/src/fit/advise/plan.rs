@@ -51,7 +51,7 @@ fn members(changes: &[Change], set: Set) -> (Set, Vec<Change>) {
 impl Advising<'_> {
     /// `alone` has each change's own answer. `None` if no set helps, or none is needed.
     pub(super) fn best_set(
-        &mut self,
+        &self,
         mut alone: Vec<(Change, FitReport)>,
         baseline: &FitReport,
     ) -> Result<Option<Best>, Failure> {
@@ -127,7 +127,7 @@ impl Advising<'_> {
 
     /// Adds the answer for a set, or if the job fails with that, for all but the harshest few.
     fn answer_for_most(
-        &mut self,
+        &self,
         changes: &[Change],
         all: Set,
         answers: &mut HashMap<Set, FitReport>,
@@ -147,7 +147,7 @@ impl Advising<'_> {
 
     /// Tries the leading set at the next size without each of the `mixed` changes.
     fn leave_out_what_harms(
-        &mut self,
+        &self,
         changes: &[Change],
         mixed: Set,
         answers: &mut HashMap<Set, FitReport>,
@@ -166,12 +166,12 @@ impl Advising<'_> {
         Ok(())
     }
 
-    fn fits(&mut self, changes: &[Change], size: Option<u64>) -> Result<bool, Failure> {
+    fn fits(&self, changes: &[Change], size: Option<u64>) -> Result<bool, Failure> {
         Ok(self.with(changes, |fitting| fitting.fits_at(size))?.unwrap_or(false))
     }
 
     /// Gives each change that comes in degrees the mildest with which the set still fits.
-    fn ease(&mut self, changes: &mut [Change], size: Option<u64>) -> Result<bool, Failure> {
+    fn ease(&self, changes: &mut [Change], size: Option<u64>) -> Result<bool, Failure> {
         let mut was_eased = false;
         for index in 0..changes.len() {
             let mut open = std::mem::take(&mut changes[index].milder);
