@@ -1,8 +1,9 @@
 """Times `memfit fit` on projects that you have checked out: `projects.py LIST.json [NAME...]`.
 
-The list maps each name to its `folder`, memfit's `flags`, and its `command` with `{batch}`. docs/compatibility.md has
-those of its table. A project's start-up is a dry run, at its `smallest` batch or 2, up to the end of its first backward
-pass. The first answer is the first that the terminal shows. A unit is the best of two dry runs of ResNet-50.
+The list maps each name to its `folder`, memfit's `flags`, and its `command` with `{batch}`. A project's
+start-up is a dry run, at its `smallest` batch or 2, up to the end of its first backward pass. The first
+answer is the first that the terminal shows. A unit is the best of two dry runs of ResNet-50. `MEMFIT_PROGRAM`
+names another build of memfit.
 """
 
 from __future__ import annotations
@@ -41,7 +42,9 @@ def measure(project: dict[str, Any], unit: float) -> str:
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
         command = [MEMFIT, "fit", "--json", *words]
-        with subprocess.Popen(command, cwd=project["folder"], stdout=output, stderr=subprocess.PIPE) as search:
+        with subprocess.Popen(
+            command, cwd=project["folder"], stdout=output, stderr=subprocess.PIPE
+        ) as search:
             times = [time.perf_counter() - started for line in search.stderr or () if b"so far:" in line]
         final = time.perf_counter() - started
         output.seek(0)

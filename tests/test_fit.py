@@ -1,5 +1,6 @@
 """`memfit fit` on small jobs whose answers follow from arithmetic."""
 
+import json
 import os
 import pty
 import signal
@@ -94,6 +95,41 @@ def test_a_size_may_be_an_images_side(memfit):
     """)
     answer = memfit.json("fit", *CARD, "--", *job, "{batch}")
     assert answer["batch_size"] == 2048 and len(answer["trials"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("rule", "batch", "words"),
+    [
+        ("batch >= 8", 102, "sizes from 3 up"),
+        ("batch % 8 == 0", 96, "multiples of 8"),
+        ("batch % 3 == 0", 102, "multiples of 3"),
+    ],
+)
+def test_sizes_that_the_job_refuses_are_got_round(memfit, rule, batch, words):
+    job = memfit.script(TEN_MIB_EACH.replace("    kept", f"    assert {rule}, 'not that size'\n    kept"))
+    answer = memfit.json("fit", *CARD, "--", *job, "{batch}")
+    (note,) = [it["message"] for it in answer["caveats"] if it["code"] == "sizes-refused"]
+    assert answer["batch_size"] == batch and "not that size" in note and words in note
+
+
+def test_a_job_that_no_size_could_mend_is_run_once(memfit):
+    job = memfit.script("print('it runs'); open('missing.csv')")
+    result = memfit("fit", "--verbose", *CARD, "--", *job, "{batch}")
+    # Once as it is printed, and once above the error.
+    assert result.returncode == 3 and result.stderr.count("it runs\n") == 2
+
+
+def test_a_library_that_starts_cuda_as_it_loads_is_left_to_each_trial(memfit, tmp_path):
+    (libraries := tmp_path / "site-packages").mkdir()
+    (libraries / "slow_to_load.py").write_text("print('it loads')\n")
+    (libraries / "eager.py").write_text("import slow_to_load, torch\ntorch.cuda.get_device_capability()\n")
+    (libraries / "dependent.py").write_text("import eager\n")
+    job = memfit.script("\n    import eager, dependent" + TEN_MIB_EACH)
+    result = memfit(
+        "fit", "--json", "--verbose", *CARD, "--", *job, "{batch}", env={"PYTHONPATH": str(libraries)}
+    )
+    answer = json.loads(result.stdout)
+    assert (answer["batch_size"], answer["forked_runs"], result.stderr.count("it loads")) == (102, 4, 2)
 
 
 def test_when_nothing_fits_it_gives_the_shortfall(memfit):

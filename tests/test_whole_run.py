@@ -43,7 +43,12 @@ def test_a_random_schedule_gets_the_answer_of_running_every_step(memfit, seed):
 
 
 SURPRISES = re.findall(r"@job\ndef (\w+)", (JOBS / "surprises.py").read_text())
-IN_EVERY_TIER = {"histogram_of_gradients", "patience_on_accuracy", "lengths_on_the_card"}
+IN_EVERY_TIER = {
+    "histogram_of_gradients",
+    "patience_on_accuracy",
+    "lengths_on_the_card",
+    "scheduler_meets_a_plateau",
+}
 
 
 @pytest.mark.parametrize("name", [it if it in IN_EVERY_TIER else slow(it)[0] for it in SURPRISES])

@@ -18,7 +18,12 @@ _Word = Union[str, int, float, "os.PathLike[str]"]
 
 
 class FitError(RuntimeError):
-    """There is no answer. `code` and `caveats` are as in the JSON, and `output` is the end of the job's."""
+    """There is no answer. `code` and `caveats` are as in the JSON, and `output` is the end of the job's.
+
+    After a timeout, `so_far` is what was known by then, if anything was.
+    """
+
+    so_far: FitResult | None = None
 
     def __init__(
         self, message: str, code: str = "", output: str | None = None, caveats: tuple[Caveat, ...] = ()
@@ -245,8 +250,10 @@ def fit(
         raise FitError(f"memfit gave no answer: {ended.stderr.decode(errors='replace').strip()}") from None
     if "error" in answer:
         error = answer["error"]
-        raise FitError(
+        failure = FitError(
             error["message"], error["code"], error.get("output"), _typed(Caveat, answer["caveats"])
         )
+        failure.so_far = _typed(FitResult, answer) if "verdict" in answer else None
+        raise failure
     result: FitResult = _typed(FitResult, answer)
     return result

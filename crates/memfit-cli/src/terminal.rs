@@ -6,14 +6,15 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use memfit_engine::fit::Judged;
 use memfit_engine::{Progress, SoFar, TrialRow};
 use memfit_protocol::{Standing, thousands};
-use memfit_report::Text;
+use memfit_report::{Text, headline};
 
 use crate::output::note;
 
 const SPINNER: &str = "{spinner} {wide_msg} {elapsed}";
-const BAR: &str = "{bar:24} {percent:>3}% {wide_msg} {elapsed}";
+const BAR: &str = "{bar:12} {percent:>3}% {wide_msg}";
 const BAR_LENGTH: u64 = 1000;
 /// The pace of less than this says little of the time that is left.
 const LEAST_WATCHED: Duration = Duration::from_secs(1);
@@ -67,9 +68,8 @@ impl Progress for Terminal {
             }
             _ => format!(", step {}", thousands(steps)),
         };
-        let left =
-            self.time_left(context, share_done).map(|left| format!(", about {} left", HumanDuration(left)));
-        let message = format!("{context}checking the whole run{step}{}", left.unwrap_or_default());
+        let left = self.time_left(context, share_done).map(|left| format!(", {} left", HumanDuration(left)));
+        let message = format!("{context}the whole run{step}{}", left.unwrap_or_default());
         self.show(BAR, message).set_position((share_done * BAR_LENGTH as f64) as u64);
     }
 
@@ -87,6 +87,10 @@ impl Progress for Terminal {
         if before != Some(size) {
             self.note(&format!("{context}so far: {}", answer.text()));
         }
+    }
+
+    fn answered(&self, answer: &Judged) {
+        self.note(&format!("so far: {}", headline(answer)));
     }
 
     fn note(&self, message: &str) {

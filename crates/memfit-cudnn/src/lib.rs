@@ -6,6 +6,7 @@
 
 mod formula;
 mod graph;
+mod kept;
 mod real;
 mod service;
 

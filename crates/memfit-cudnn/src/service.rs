@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use crate::kept::Kept;
 use crate::{Answer, Question};
 
 const SOCKET: &str = "cudnn";
@@ -43,10 +44,15 @@ pub struct Service(PathBuf);
 
 impl Service {
     /// `helper` must run [`crate::answer_until_closed`] on its standard input. It is given the job's library path.
-    pub fn start(folder: &Path, helper: impl Fn() -> Command + Send + 'static) -> io::Result<Self> {
+    /// Answers are kept in `cache`.
+    pub fn start(
+        folder: &Path,
+        cache: Option<PathBuf>,
+        helper: impl Fn() -> Command + Send + 'static,
+    ) -> io::Result<Self> {
         let path = folder.join(SOCKET);
         let listener = UnixListener::bind(&path)?;
-        std::thread::Builder::new().spawn(move || serve(&listener, &helper))?;
+        std::thread::Builder::new().spawn(move || serve(&listener, cache.as_deref(), &helper))?;
         Ok(Self(path))
     }
 
@@ -62,7 +68,7 @@ impl Drop for Service {
     }
 }
 
-fn serve(listener: &UnixListener, command: &dyn Fn() -> Command) {
+fn serve(listener: &UnixListener, cache: Option<&Path>, command: &dyn Fn() -> Command) {
     let mut answers: HashMap<String, String> = HashMap::new();
     let mut helpers: HashMap<OsString, Helper> = HashMap::new();
     for job in listener.incoming().flatten() {
@@ -73,11 +79,19 @@ fn serve(listener: &UnixListener, command: &dyn Fn() -> Command) {
         }
         if !answers.contains_key(&line) {
             let Ok(Question { library: (file, path), .. }) = serde_json::from_str(&line) else { continue };
-            let answer = helpers.entry(file).or_default().answer(&line, || {
-                let mut command = command();
-                command.env("LD_LIBRARY_PATH", path);
-                command
-            });
+            let kept = cache.and_then(|cache| Kept::new(cache, file.as_ref(), &line));
+            let ask = || {
+                let answer = helpers.entry(file).or_default().answer(&line, || {
+                    let mut command = command();
+                    command.env("LD_LIBRARY_PATH", path);
+                    command
+                })?;
+                if let (Some(kept), Ok(Answer::Ok(_))) = (&kept, serde_json::from_str(&answer)) {
+                    kept.write(&answer);
+                }
+                io::Result::Ok(answer)
+            };
+            let answer = kept.as_ref().and_then(Kept::read).map_or_else(ask, Ok);
             let failure =
                 |error| serde_json::json!({"Err": format!("the process that asks it failed: {error}")});
             answers.insert(line.clone(), answer.unwrap_or_else(|error| failure(error).to_string()));
@@ -140,7 +154,7 @@ mod tests {
             command.args(["-c", script]);
             command
         };
-        let service = Service::start(folder.path(), shell).unwrap();
+        let service = Service::start(folder.path(), None, shell).unwrap();
         (folder, service)
     }
 

@@ -2,6 +2,7 @@
 
 use memfit_protocol::Standing;
 
+use crate::fit::Judged;
 use crate::trial_row::TrialRow;
 
 /// The answer as it stands while the rest of the run is checked.
@@ -29,6 +30,9 @@ pub trait Progress: Sync {
 
     /// It may be said again and again.
     fn so_far(&self, context: &str, answer: &SoFar);
+
+    /// The answer itself, before further runs that only add to it.
+    fn answered(&self, answer: &Judged);
 
     /// What the user should know now, and not only with the answer.
     fn note(&self, message: &str);

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use memfit_protocol::{Cuts, Follow, Horizon, TrialSettings};
 
-use crate::bounds::Bounds;
+use crate::bounds::{Bounds, SHORT};
 use crate::growth::Rate;
 use crate::log::Log;
 use crate::progress::{FEWEST_STEPS, Phase, Progress, STEPS_AFTER_EVALUATION};
@@ -11,10 +11,11 @@ use crate::seen::{SLACK_OF_OWN_LINES, Seen, Visit};
 use crate::site::Site;
 use crate::{Event, Kind, Obstacle, Reading, Why};
 
-/// What an event costs beside its allocations, in the units of the bounds.
-const WORK_OF_A_RUN: f64 = 12.0;
-const WORK_OF_A_SKIP: f64 = 2.0;
-const WORK_OF_A_BACKWARD_PASS: f64 = 30.0;
+/// In the units of the bounds: an allocation in a step that runs, and events beside their allocations.
+const WORK_OF_AN_ALLOCATION: f64 = 4.0;
+const WORK_OF_A_RUN: f64 = 48.0;
+const WORK_OF_A_SKIP: f64 = 5.0;
+const WORK_OF_A_BACKWARD_PASS: f64 = 15.0;
 /// Memory may grow unchecked by at most these shares of the room that is left, and of the peak.
 const SLACK_OF_HEADROOM: u64 = 32;
 const SLACK_OF_PEAK: u64 = 100;
@@ -91,6 +92,8 @@ pub struct Follower {
     last_news: u64,
     next_look: u64,
     carried_at: Option<u64>,
+    /// What had been spent when the horizon was passed.
+    spent_at_horizon: Option<f64>,
 }
 
 impl Follower {
@@ -118,6 +121,7 @@ impl Follower {
             last_news: 0,
             next_look: 0,
             carried_at: None,
+            spent_at_horizon: None,
         }
     }
 
@@ -174,7 +178,6 @@ impl Follower {
         self.is_surprised =
             by_the_rule == Some(Why::OwnLines) || (why.is_some() && event.lacked_activations && took_more);
 
-        self.bounds.charge(reading.allocations.saturating_sub(self.allocations) as f64, !self.is_skipping);
         self.bounds.charge(
             if event.kind == Kind::Backward { WORK_OF_A_BACKWARD_PASS } else { WORK_OF_A_SKIP },
             false,
@@ -232,7 +235,8 @@ impl Follower {
         obstacle: Option<Obstacle>,
     ) -> bool {
         let Some(Running { mut visit, is_checked }) = self.running.pop() else { return true };
-        let work = end.allocations.saturating_sub(self.allocations) as f64 + WORK_OF_A_RUN;
+        let work =
+            end.allocations.saturating_sub(self.allocations) as f64 * WORK_OF_AN_ALLOCATION + WORK_OF_A_RUN;
         self.bounds.charge(work, true);
         if self.is_settling {
             self.bounds.spend_allowance(work);
@@ -272,9 +276,7 @@ impl Follower {
     }
 
     fn wants_checkpoint(&self) -> bool {
-        self.trial.follow.is_some_and(|follow| follow.whole)
-            && !self.progress.was_cut
-            && self.bounds.wants_checkpoint()
+        self.trial.follow.is_some_and(|follow| follow.whole) && self.bounds.wants_checkpoint()
     }
 
     /// Asked after each decision, until it gives `None`.
@@ -291,7 +293,8 @@ impl Follower {
 
     fn order_when_following(&mut self, follow: Follow, kind: Kind) -> Option<Order> {
         let lacks_state = self.progress.backwards > 0 && self.progress.steps() < FEWEST_STEPS;
-        match self.trial.horizon {
+        let horizon = self.trial.horizon;
+        match horizon {
             Some(Horizon { events, is_sharp: true }) if self.events > events => return Some(Order::Stop),
             _ if self.bounds.is_past_overtime() => return Some(Order::GiveUp),
             _ if kind != Kind::Call || lacks_state => return None,
@@ -321,9 +324,13 @@ impl Follower {
     }
 
     /// A long trial goes on while memory grows, since it would otherwise understate every size.
-    fn is_past(&self, horizon: u64, follow: Follow) -> bool {
-        let has_settled = self.is_skipping || self.events > horizon + RARE_GAP;
-        self.events > horizon && has_settled && !(follow.whole && self.growth(true).is_some())
+    fn is_past(&mut self, horizon: u64, follow: Follow) -> bool {
+        if self.events <= horizon {
+            return false;
+        }
+        let spent = self.bounds.spent - *self.spent_at_horizon.get_or_insert(self.bounds.spent);
+        let has_waited = self.is_skipping || self.events > horizon + RARE_GAP || spent > SHORT;
+        has_waited && !(follow.whole && self.growth(true).is_some())
     }
 
     /// The optimizer has its state, or calls for inference have begun to repeat.

@@ -113,7 +113,7 @@ fn blocks_that_never_come_round_end_with_the_allowance() {
     let mut job = Job::new(settings(true));
     let mut runs = 0;
     while job.follower.decide(Event { inputs: 1, ..Event::default() }).is_some() {
-        job.follower.note_layout(runs, 1000.0);
+        job.follower.note_layout(runs, 4000.0);
         job.follower.note_run(1, job.now, job.now, None);
         runs += 1;
     }
@@ -161,13 +161,36 @@ fn a_run_that_is_out_of_reach_is_given_up_early_and_one_within_reach_is_not() {
         let mut job = Job::settled();
         (0..total).find(|call| {
             job.done = Some(f64::from(*call) / f64::from(total));
-            job.take(0);
+            job.follower.charge(50.0, false);
             job.plain(1, 100 * MIB);
             job.orders.contains(&Order::GiveUp)
         })
     };
     assert_eq!(calls_made(100_000), None);
     assert!(calls_made(10_000_000).is_some_and(|calls| calls < 20_000));
+}
+
+#[test]
+fn cut_passes_are_followed_to_the_last_epoch_only_if_that_is_within_reach() {
+    let epochs_made = |epochs: u32| {
+        let mut job = Job::settled();
+        (0..epochs).position(|epoch| {
+            let pass = job.follower.progress.begin_pass(Some(100_000));
+            for batch in 0..100_000 {
+                if job.follower.progress.cuts_pass(pass) {
+                    job.follower.progress.was_cut = true;
+                    break;
+                }
+                job.done = Some((f64::from(epoch) + f64::from(batch) / 1e5) / f64::from(epochs));
+                job.follower.progress.count_batch(pass);
+                job.follower.charge(1000.0, false);
+                job.plain(1, 100 * MIB);
+            }
+            job.orders.contains(&Order::GiveUp)
+        })
+    };
+    assert_eq!(epochs_made(300), None);
+    assert!(epochs_made(3000).is_some_and(|epochs| epochs < 150));
 }
 
 #[test]

@@ -10,13 +10,17 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PySet, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PySet, PyTuple};
 
 use crate::scalar::{Arithmetic, Element};
 
 /// Own lines with more operators than this are looping over a model's weights, as a moving average does. In a
 /// skipped step, the small ones among those are then no more worth computing than the large.
 const OPERATORS_OF_A_LOSS: u64 = 64;
+
+/// In the units of the follower's bounds.
+const WORK_OF_A_SHORT_WAY: u64 = 1;
+const WORK_OF_THE_LONG_WAY: u64 = 4;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -33,6 +37,8 @@ struct Probe {
     trust: Py<PyDict>,
     notes: Py<PyDict>,
     marked: Py<PySet>,
+    /// The storages of the latest batches.
+    of_batches: Py<PySet>,
     storage_address: Py<PyAny>,
     set_frame_compiler: Py<PyAny>,
     has_function_mode: Py<PyAny>,
@@ -57,6 +63,9 @@ pub struct Switchboard {
     is_learning: AtomicBool,
     /// The operators since a skipped step's last event, counted from 1. It is 0 in a step that runs.
     since_skip: AtomicU64,
+    work: AtomicU64,
+    /// An operator on the CPU has had a batch's tensor, so what is read there may come from it.
+    has_used_batch: AtomicBool,
 }
 
 #[pymethods]
@@ -71,6 +80,8 @@ impl Switchboard {
             known_thread: AtomicU64::new(0),
             is_learning: off(),
             since_skip: AtomicU64::new(0),
+            work: AtomicU64::new(0),
+            has_used_batch: off(),
         }
     }
 
@@ -80,6 +91,19 @@ impl Switchboard {
 
     fn note_event(&self, is_skipping: bool) {
         self.since_skip.store(is_skipping.into(), Relaxed);
+    }
+
+    /// That of the operators since it was last taken.
+    fn take_work(&self) -> u64 {
+        self.work.swap(0, Relaxed)
+    }
+
+    fn has_used_batch(&self) -> bool {
+        self.has_used_batch.load(Relaxed)
+    }
+
+    fn set_used_batch(&self, has_used: bool) {
+        self.has_used_batch.store(has_used, Relaxed);
     }
 
     fn set_bypass(&self, known_thread: u64, is_learning: bool, blanks_lazily: bool) {
@@ -92,6 +116,7 @@ impl Switchboard {
 /// What does not depend on an operator's arguments.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
+#[allow(clippy::struct_excessive_bools, reason = "they are independent facts")]
 struct Route {
     /// The probe's own account of it.
     whole: Py<PyAny>,
@@ -99,6 +124,9 @@ struct Route {
     launch: Py<PyAny>,
     /// It is not on the card, and needs nothing but its launch.
     passes: bool,
+    is_on_cpu: bool,
+    /// It reads values out of a tensor.
+    is_read: bool,
     /// A large guess at one of these places makes a guess of its one result.
     places: Vec<usize>,
     /// That guess is one, as for a norm, and this makes it.
@@ -139,6 +167,9 @@ impl Kernel {
         let kwargs = kwargs.unwrap_or_else(|| PyDict::new(py));
         let result = self.route(keys).and_then(|route| {
             let short = board.short_way(&route.0, route.1, args, &kwargs)?;
+            board
+                .work
+                .fetch_add(if short.is_some() { WORK_OF_A_SHORT_WAY } else { WORK_OF_THE_LONG_WAY }, Relaxed);
             short.map_or_else(|| board.probe.long_way.bind(py).call1((&route.0.whole, args, &kwargs)), Ok)
         });
         set_compiler.call1((compiler,))?;
@@ -172,13 +203,17 @@ impl Switchboard {
     ) -> PyResult<Option<Object<'py>>> {
         let (py, probe) = (args.py(), &self.probe);
         let launch = || route.launch.bind(py).call1((args, kwargs));
+        if route.is_on_cpu && !self.has_used_batch() && !probe.of_batches.bind(py).is_empty() {
+            self.set_used_batch(self.holds_batch(args));
+        }
         if self.is_watched.load(Relaxed) || probe.has_function_mode.bind(py).call0()?.is_truthy()? {
             return Ok(None);
         }
-        if route.passes {
+        let since_skip = self.since_skip.load(Relaxed);
+        let is_idle_read = route.is_on_cpu && route.is_read && since_skip > 0 && !self.has_used_batch();
+        if route.passes || is_idle_read {
             return launch().map(Some);
         }
-        let since_skip = self.since_skip.load(Relaxed);
         self.since_skip.store(since_skip + u64::from(since_skip > 0), Relaxed);
         let small = if since_skip > OPERATORS_OF_A_LOSS { 1 } else { probe.small };
         let mut large_guess = None;
@@ -207,6 +242,17 @@ impl Switchboard {
             probe.blank.bind(py).call1((&result,))?;
         }
         Ok(Some(result))
+    }
+
+    fn holds_batch(&self, value: &Object<'_>) -> bool {
+        let (py, probe) = (value.py(), &self.probe);
+        if value.is_exact_instance_of::<PyTuple>() || value.is_exact_instance_of::<PyList>() {
+            return value.try_iter().into_iter().flatten().flatten().any(|item| self.holds_batch(&item));
+        }
+        let storage = || probe.storage_address.bind(py).call1((value,));
+        // A sparse tensor has no storage.
+        value.is_instance(probe.plain_types[0].bind(py)).unwrap_or(false)
+            && storage().and_then(|storage| probe.of_batches.bind(py).contains(storage)).unwrap_or(true)
     }
 
     /// Of its elements, and 0 for anything but a plain tensor.

@@ -9,13 +9,20 @@ use memfit_cudnn::Service;
 use memfit_null_card::{CardSpec, NullCard};
 use memfit_protocol::variable;
 
+use crate::cache;
+
+/// Some thousands of answers.
+const MOST_KEPT_BYTES: u64 = 16 << 20;
 const PROGRAM_NAME: &str = "dry-run-cudnn";
 
 pub fn serve(folder: &Path, spec: &CardSpec) -> std::io::Result<Service> {
     // cuDNN links to the driver, and gets the null GPU. What it does there must not count as the job's.
     let own_card = folder.join("card");
     NullCard::create(&own_card, spec)?;
-    Service::start(folder, move || {
+    let kept = cache::folder("cudnn");
+    // A cache that cannot be trimmed still serves.
+    let _ = kept.as_ref().map(|kept| cache::trim(kept, MOST_KEPT_BYTES));
+    Service::start(folder, kept, move || {
         let mut command = Command::new("/proc/self/exe");
         // Without the variables that would have it write logs.
         command.arg0(PROGRAM_NAME).env_clear().env(variable::NULL_CARD, &own_card).current_dir(&own_card);

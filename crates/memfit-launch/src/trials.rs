@@ -21,6 +21,19 @@ pub struct Trial {
     pub size: Option<u64>,
     pub reach: Reach,
     pub card: CardSpec,
+    /// It records what `explain` needs.
+    pub is_recorded: bool,
+}
+
+impl Trial {
+    pub fn new(size: Option<u64>, reach: Reach, card: CardSpec) -> Self {
+        Self { size, reach, card, is_recorded: false }
+    }
+
+    #[must_use]
+    pub fn recorded(self) -> Self {
+        Self { is_recorded: true, ..self }
+    }
 }
 
 /// One series of trials, each of which learns from those before. Several can go on at once, in threads.
@@ -31,7 +44,6 @@ pub struct Trials {
     plan: Plan,
     extent: Extent,
     notes_folder: PathBuf,
-    explain: bool,
     /// What the probe changes in the job.
     pub changes: Vec<Change>,
     /// The rank of a distributed job that runs stand for.
@@ -52,7 +64,6 @@ impl Trials {
             plan: Plan::new(extent, !lanes.session.on_pool),
             extent,
             notes_folder: lanes.session.notes_folder(),
-            explain: false,
             changes: Vec::new(),
             rank: lanes.session.rank,
             next_rank: None,
@@ -110,14 +121,6 @@ impl Trials {
         self.lanes.forked_runs()
     }
 
-    /// One run that records what `explain` needs.
-    pub fn run_recorded(&mut self, trial: &Trial, watch: &dyn Fn(Standing)) -> Result<Run, Error> {
-        self.explain = true;
-        let run = self.run_watched(trial, &[], watch);
-        self.explain = false;
-        run
-    }
-
     /// One run of the command as the arguments of another, such as `memfit run`.
     pub fn run_under(&self, wrapper: Vec<OsString>, trial: &Trial) -> Result<Run, Error> {
         let run = Description { command: self.command.under(wrapper), ..self.describe(&self.plan, trial) };
@@ -127,7 +130,7 @@ impl Trials {
     /// Runs the job on this machine's own card, with its files protected as in a dry run.
     pub fn run_for_real(&self, size: Option<u64>) -> Result<Run, Error> {
         let card = self.lanes.session.first_card.clone();
-        let mut run = self.describe(&self.plan, &Trial { size, reach: Reach::Short, card });
+        let mut run = self.describe(&self.plan, &Trial::new(size, Reach::Short, card));
         (run.card, run.settings.null_gpu, run.settings.trial) =
             (None, false, Some(self.plan.for_a_real_card()));
         self.run_first(&[run], &|_| {})
@@ -216,7 +219,7 @@ impl Trials {
             null_gpu: true,
             trial: Some(plan.settings(trial)),
             foreseen: plan.foreseen.clone(),
-            explain: self.explain,
+            explain: trial.is_recorded,
             changes: self.changes.clone(),
             notes_folder: self.notes_folder.clone(),
             ..Settings::default()

@@ -59,9 +59,11 @@ pub enum Record {
         code: String,
         message: String,
     },
-    /// From a scout to a warm parent: a library, with the script's changes of variables and its path by then.
+    /// From a scout to a warm parent: libraries, with the script's changes of variables and its path by then.
     Import {
-        module: String,
+        modules: Vec<String>,
+        /// Those whose import starts CUDA.
+        left_out: Vec<String>,
         environment: BTreeMap<String, Option<String>>,
         path: Vec<String>,
     },

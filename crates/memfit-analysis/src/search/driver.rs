@@ -125,15 +125,21 @@ impl<Run> Driver<Run> {
             Step::Done(
                 outcome
                 @ (Outcome::Largest(size) | Outcome::ReachedMax(size) | Outcome::StoppedGrowing(size)),
-            ) => match self.bracket.doubtful_size() {
-                Some(size) => Ok(Trial { size, reach: self.proposing, is_unlimited: false }),
-                None if self.only_proposes || self.best.as_ref().is_none_or(|it| it.seen.is_final) => {
-                    Err(outcome)
+            ) => {
+                let is_accepted =
+                    self.only_proposes || self.best.as_ref().is_none_or(|best| best.seen.is_final);
+                if is_accepted {
+                    self.doubt().ok_or(outcome)
+                } else {
+                    Ok(Trial { size, reach: Reach::Whole, is_unlimited: false })
                 }
-                None => Ok(Trial { size, reach: Reach::Whole, is_unlimited: false }),
-            },
+            }
             Step::Done(outcome) => Err(outcome),
         }
+    }
+
+    fn doubt(&self) -> Option<Trial> {
+        Some(Trial { size: self.bracket.doubtful_size()?, reach: self.proposing, is_unlimited: false })
     }
 
     /// A size that would end the search is followed through the whole run at once.
@@ -146,6 +152,9 @@ impl<Run> Driver<Run> {
     fn ahead_of(&self, trial: Trial) -> Option<Trial> {
         if let Some(size) = self.hints.last() {
             return Some(self.trial_of(*size, &self.bracket));
+        }
+        if self.best.as_ref().is_some_and(|best| best.size == trial.size) {
+            return self.doubt();
         }
         let mut after = self.bracket.clone();
         (!trial.is_unlimited && after.is_open(trial.size) && after.expects_failure(trial.size))

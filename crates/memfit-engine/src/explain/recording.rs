@@ -31,7 +31,7 @@ fn record_once(attempt: &mut Attempt, extent: Extent) -> Result<Subject, Failure
             "explain records PyTorch's own allocator; leave out --allocator, and the replay shows what memfit's pool needs",
         ));
     }
-    let trial = Trial { size: None, reach: Reach::Whole, card: card.unlimited(card.budget(1.0)?) };
+    let trial = Trial::new(None, Reach::Whole, card.unlimited(card.budget(1.0)?));
     let session = attempt.session(&trial.card)?;
     let (mut trials, progress) = (attempt.trials(session, extent, false), attempt.progress);
     let watch = |standing: Standing| {
@@ -44,7 +44,7 @@ fn record_once(attempt: &mut Attempt, extent: Extent) -> Result<Subject, Failure
     trials.next_rank = attempt.ranks_to_try()?.get(1).copied();
     // The failure that has ended the wait. What was recorded by then is still explained.
     let mut ended_by = None;
-    let mut run = match trials.run_recorded(&trial, &watch).map_err(Failure::from) {
+    let mut run = match trials.run_watched(&trial.clone().recorded(), &[], &watch).map_err(Failure::from) {
         Ok(run) => run,
         Err(mut failure) => match failure.unfinished.take() {
             Some(run) => {
@@ -61,7 +61,7 @@ fn record_once(attempt: &mut Attempt, extent: Extent) -> Result<Subject, Failure
     if let Some(last) = trials.next_rank.take().filter(|_| ended_by.is_none()) {
         // The first card is the one that gets what is meant for the others, so only a later rank shows that.
         trials.rank = Some(last);
-        match trials.run_recorded(&trial, &watch).map_err(Failure::from) {
+        match trials.run_watched(&trial.clone().recorded(), &[], &watch).map_err(Failure::from) {
             Ok(last_run) if last_run.fitted() && last_run.stray.is_some() => {
                 strays = card.caveat_on_strays(&last_run, &run);
                 run = last_run;
@@ -127,7 +127,7 @@ fn explain_totals(
     let has_scratch = run.smallest_workspace.is_some_and(|bytes| bytes <= pool.peak_used_bytes);
     let plain = if let Some(trial) = repeat.filter(|_| has_scratch) {
         let card = CardSpec { workspace_bytes: Some(0), ..trial.card.clone() };
-        trials.run_recorded(&Trial { card, ..trial.clone() }, &|_| {})?.framework_pool()?
+        trials.run(&Trial { card, ..trial.clone() }.recorded())?.framework_pool()?
     } else {
         None
     };
@@ -146,7 +146,7 @@ fn unusable(message: impl Into<String>) -> Failure {
     Failure::new(Fault::NoAnswer, "no-recording", message)
 }
 
-/// For a run made by [`Trials::run_recorded`]. `None` for a job without PyTorch, which leaves no recording.
+/// For a recorded run. `None` for a job without PyTorch, which leaves no recording.
 pub fn trace_of(run: &Run, card: &ChosenCard) -> Result<Option<Trace>, Failure> {
     let mut trace = match recording::read(&run.folder) {
         Err(recording::Error::Missing(_)) => return Ok(None),

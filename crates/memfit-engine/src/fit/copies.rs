@@ -1,7 +1,7 @@
 //! The `memfit run --limit` for a job, and how many copies a card holds.
 
 use memfit_device::MIB;
-use memfit_launch::{CardSpec, Error, Trial, Trials};
+use memfit_launch::{CardSpec, Error, Run, Trial, Trials};
 use memfit_protocol::{Reach, caveat};
 
 use super::fitting::Answer;
@@ -14,6 +14,11 @@ use crate::failure::Failure;
 const MULTIPLES: [f64; 3] = [1.1, 1.5, 2.5];
 const ROOM_FOR_LIBRARIES: u64 = 64 * MIB;
 
+/// As for TensorFlow and JAX, whose pools take what there is.
+pub fn needs_runs(run: &Run) -> bool {
+    run.workload.is_none() && !run.followed
+}
+
 pub fn count(
     trials: &Trials,
     card: &ChosenCard,
@@ -21,21 +26,20 @@ pub fn count(
     answer: &mut Answer,
 ) -> Result<(), Failure> {
     let (overhead, peaks) = (answer.report.budget.overhead_bytes, answer.run.peaks);
-    let requests = answer.run.all_requests();
-    let limits: Vec<u64> = if let Some(requests) = &requests {
+    let is_proved = !needs_runs(&answer.run);
+    let limits: Vec<u64> = if is_proved {
         // The trial itself ran within its reserved peak.
         let (budget, reserved) = (answer.report.budget_bytes, peaks.peak_reserved_bytes);
-        let need = question.allocator.proved_need(requests, budget, reserved, question.fraction);
+        let replay =
+            |requests| question.allocator.proved_need(&requests, budget, reserved, question.fraction);
+        let need = answer.run.all_requests().and_then(replay);
         vec![need.map_or(reserved, |need| need.max(peaks.peak_allocated_bytes).min(reserved))]
-    } else if answer.run.followed {
-        vec![peaks.peak_reserved_bytes]
     } else {
         question.progress.step("finding its smallest limit");
         let limit =
             |multiple: &f64| (peaks.peak_allocated_bytes as f64 * multiple) as u64 + ROOM_FOR_LIBRARIES;
         MULTIPLES.iter().map(limit).collect()
     };
-    let is_proved = requests.is_some() || answer.run.followed;
     let room = card.room();
     for usable in limits {
         let limit = (usable.max(2 * MIB) + overhead).next_multiple_of(MIB);
@@ -61,5 +65,5 @@ fn runs_within(trials: &Trials, card: &ChosenCard, limit: u64) -> Result<bool, F
     let flags = format!("run --limit {limit}B --overhead {}B --", card.card.overhead_bytes);
     wrapper.extend(flags.split(' ').map(Into::into));
     let whole_card = CardSpec { held_bytes: 0, ..card.null_card(card.budget(1.0)?) };
-    Ok(trials.run_under(wrapper, &Trial { size: None, reach: Reach::Whole, card: whole_card })?.fitted())
+    Ok(trials.run_under(wrapper, &Trial::new(None, Reach::Whole, whole_card))?.fitted())
 }

@@ -40,7 +40,7 @@ impl Answer {
         let size =
             self.report.size.or_else(|| self.report.trials.iter().filter_map(|trial| trial.batch_size).min());
         let reach = if self.run.is_final { Reach::Whole } else { Reach::Short };
-        Ok(Trial { size, reach, card: card.unlimited(card.budget(self.report.budget.fraction)?) })
+        Ok(Trial::new(size, reach, card.unlimited(card.budget(self.report.budget.fraction)?)).recorded())
     }
 
     pub fn finish(self, attempt: &Attempt) -> Judged {
@@ -203,9 +203,21 @@ impl<'a> Fitting<'a> {
         self.0.say("measuring the shortfall");
         let (refusal, mut failed_at) = ((batch, failed_in(&refused)), refused.peak_at.clone());
         let grew = matches!(&refused.ending, Ending::OutOfMemory(details) if details.grew);
-        let unlimited =
-            self.0.with_no_limit(batch, if refused.is_final { Reach::Whole } else { Reach::Short });
-        let measured = self.0.trials.run(&unlimited)?;
+        let (reach, whole_card) =
+            (if refused.is_final { Reach::Whole } else { Reach::Short }, self.0.budget.whole_card());
+        let unlimited = self.0.with_no_limit(batch, reach);
+        let with_no_margin = Trial::new(batch, Reach::Whole, self.0.card.null_card(whole_card));
+        let mut ahead = Vec::new();
+        if self.0.is_main {
+            self.0.tell_of_failure(batch);
+            let request = self.0.question.request;
+            ahead.extend(
+                (request.explain && !request.advise && self.0.is_alone())
+                    .then(|| unlimited.clone().recorded()),
+            );
+            ahead.extend((whole_card.bytes() > self.0.budget.bytes()).then(|| with_no_margin.clone()));
+        }
+        let measured = self.0.trials.run_watched(&unlimited, &ahead, &|_| {})?;
         let (mut run, needed) = if measured.fitted() {
             let replayed = measured
                 .workload
@@ -220,13 +232,12 @@ impl<'a> Fitting<'a> {
             lower_bound(refused)
         };
 
-        let (whole_card, budget) = (self.0.budget.whole_card(), self.0.budget_of(&run));
+        let budget = self.0.budget_of(&run);
         let (budget_bytes, card_bytes) = (budget.bytes(), budget.whole_card().bytes());
         let has_margin = self.0.is_main && card_bytes > budget_bytes;
         let mut tight = false;
         if has_margin && (grew || run.peaks.peak_requested_bytes <= card_bytes) {
-            let trial = Trial { size: batch, reach: Reach::Whole, card: self.0.card.null_card(whole_card) };
-            let on_whole_card = self.0.trials.run(&trial)?;
+            let on_whole_card = self.0.trials.run_watched(&with_no_margin, &ahead, &|_| {})?;
             tight = on_whole_card.fitted()
                 && OffCardUse::of(&on_whole_card, self.0.card, whole_card).host_excess().is_none();
             if tight {

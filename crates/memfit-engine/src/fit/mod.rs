@@ -72,7 +72,13 @@ fn add_extras(
 ) -> Result<(), Failure> {
     let request = question.request;
     let can_share = !job.on_cpu && question.ranks.is_empty() && !question.is_server;
-    if answer.report.judge().fits && question.candidates.is_none() && can_share {
+    let counts_copies = answer.report.judge().fits && question.candidates.is_none() && can_share;
+    let has_outliers = searching::share_of_outliers(question, &answer.report).is_some();
+    if request.advise || request.confirm || has_outliers || (counts_copies && copies::needs_runs(&answer.run))
+    {
+        question.progress.answered(&answer.report.clone().into());
+    }
+    if counts_copies {
         let counted = copies::count(trials, card, question, answer);
         answer.go_without("the count of copies", counted)?;
     }
@@ -101,7 +107,7 @@ fn add_extras(
 }
 
 fn explain_the_peak(trials: &mut Trials, card: &ChosenCard, answer: &mut Answer) -> Result<(), Failure> {
-    let run = trials.run_recorded(&answer.to_record(card)?, &|_| {})?;
+    let run = trials.run(&answer.to_record(card)?)?;
     answer.report.explanation = trace_of(&run, card)?.as_ref().map(explain);
     Ok(())
 }

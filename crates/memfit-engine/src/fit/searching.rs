@@ -138,16 +138,19 @@ fn refusals(driver: &Driver<Run>, asked: Candidates) -> Option<Caveat> {
     Some(caveat::sizes_refused(sizes.join(", "), failure.last_words(), rule))
 }
 
-/// `None` unless the peak is with one of a few samples that are far larger than the rest.
+/// `None` unless the peak of a search is with one of a few samples that are far larger than the rest.
+pub fn share_of_outliers(question: &Question, report: &FitReport) -> Option<f64> {
+    let is_bounded = report.limited_by.is_none_or(|limit| limit == Limit::Memory);
+    report.peak_at.as_ref()?.sample.as_ref()?.share.filter(|_| is_bounded && question.candidates.is_some())
+}
+
 pub fn without_outliers(
     trials: &Trials,
     card: &ChosenCard,
     question: &Question,
     report: &FitReport,
 ) -> Result<Option<WithoutOutliers>, Failure> {
-    let share = report.peak_at.as_ref().and_then(|at| at.sample.as_ref()?.share);
-    let is_bounded = report.limited_by.is_none_or(|limit| limit == Limit::Memory);
-    let Some((share, candidates)) = share.zip(question.candidates).filter(|_| is_bounded) else {
+    let Some((share, candidates)) = share_of_outliers(question, report).zip(question.candidates) else {
         return Ok(None);
     };
     let mut trials = trials.without_outliers();

@@ -32,7 +32,7 @@ impl Strays {
         if !self.by_size.contains_key(&size) {
             let mut straying = trials.branch();
             (straying.rank, straying.next_rank) = (Some(self.latest.0.rank), None);
-            let run = straying.run(&Trial { size, reach: Reach::Whole, card: card.null_card(self.clear) })?;
+            let run = straying.run(&Trial::new(size, Reach::Whole, card.null_card(self.clear)))?;
             let stray = run.stray.unwrap_or(Stray { bytes: 0, ..self.latest.0 });
             self.by_size.insert(size, (stray, card.strays_bytes(&run)));
         }

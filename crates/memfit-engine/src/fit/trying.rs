@@ -97,8 +97,20 @@ impl<'a> Trying<'a> {
         }
     }
 
+    /// It is no row of a table.
+    pub fn is_alone(&self) -> bool {
+        self.context.is_empty()
+    }
+
+    /// Before the runs that tell by how much.
+    pub fn tell_of_failure(&self, size: Option<u64>) {
+        let subject =
+            size.map_or("the job".to_owned(), |size| format!("even {} {size}", self.question.searched));
+        self.question.progress.note(&format!("{}so far: {subject} is over the budget", self.context));
+    }
+
     pub fn with_no_limit(&self, size: Option<u64>, reach: Reach) -> Trial {
-        Trial { size, reach, card: self.card.unlimited(self.budget) }
+        Trial::new(size, reach, self.card.unlimited(self.budget))
     }
 
     pub fn trial(&mut self, size: Option<u64>, reach: Reach) -> Result<Run, Failure> {
@@ -120,7 +132,7 @@ impl<'a> Trying<'a> {
         });
         let started = Instant::now();
         self.set_budget_for(size)?;
-        let on_card = |size, reach| Trial { size, reach, card: self.card.null_card(self.budget) };
+        let on_card = |size, reach| Trial::new(size, reach, self.card.null_card(self.budget));
         let trial = on_card(size, reach);
         let ahead: Vec<_> = ahead.iter().map(|next| on_card(Some(next.size), next.reach)).collect();
 

@@ -38,14 +38,19 @@ impl Fitting<'_> {
         if !failure.is_giving_up() || failure.trials.is_some() {
             return failure;
         }
-        if let Some(TrialRow { batch_size: Some(size), short, .. }) = largest_fit(&self.0.rows) {
+        let answer = self.answer_so_far(&mut failure);
+        let is_the_answer =
+            |row: &&TrialRow| answer.as_ref().is_some_and(|it| it.report.size == row.batch_size);
+        if let Some(TrialRow { batch_size: Some(size), short, .. }) =
+            largest_fit(&self.0.rows).filter(is_the_answer)
+        {
             let (name, how) = (&self.0.question.searched, if *short { " in a short trial" } else { "" });
             let next = self.0.awaited.as_ref().and_then(|trial| trial.size).filter(|next| next != size);
             let next = next.map_or(String::new(), |next| format!(", and {next} was next"));
             let _ = write!(failure.error.message, ". A {name} of {size} had fitted{how}{next}");
         }
         failure.trials = Some(self.0.rows.clone().into());
-        let Some(Answer { mut report, .. }) = self.answer_so_far(&mut failure) else { return failure };
+        let Some(Answer { mut report, .. }) = answer else { return failure };
         report.caveats =
             caveat::merge([vec![caveat::cut_short()], report.caveats, self.0.card.caveats.clone()].concat());
         report.is_unfinished = true;

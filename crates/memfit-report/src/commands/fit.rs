@@ -58,7 +58,8 @@ impl Text for SoFar {
     }
 }
 
-fn headline(Judged { judgement, report, .. }: &Judged) -> String {
+/// The first line of an answer.
+pub fn headline(Judged { judgement, report, .. }: &Judged) -> String {
     if judgement.verdict == Verdict::CannotRun {
         let memory = match (report.outcome, report.size) {
             (Verdict::Fits, Some(size)) => format!("Memory alone would allow {} {size}.", report.size_name()),

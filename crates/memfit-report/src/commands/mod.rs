@@ -12,6 +12,7 @@ mod top;
 
 use memfit_trace::Caveat;
 
+pub use fit::headline;
 pub use gpus::GpusReport;
 pub use top::job_table;
 

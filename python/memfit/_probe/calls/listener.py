@@ -25,8 +25,8 @@ _C: Any = torch._C
 _set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
 _CALL, _BACKWARD, _UPDATE = range(3)
 # In the units of the follower's bounds.
-_WORK_OF_AN_UNFOLLOWED_CALL = 100
-_TENSORS_PER_UNIT = 40
+_WORK_OF_AN_UNFOLLOWED_CALL = 400
+_TENSORS_PER_UNIT = 25
 # A repeat runs this many steps up to a surprise, so that the blocks lie as in a real run by then.
 _STEPS_AHEAD = 3
 
@@ -181,6 +181,8 @@ class Calls(events.Listener):
     ) -> allocator.Reading | None:
         """None skips the event. Otherwise it is the allocator's state as the event begins."""
         follower, reading, was_skipping = self._follower, self._read(), self._follower.is_skipping
+        own_work = dispatch.take_work()
+        follower.charge(own_work if follower.events else 0, not was_skipping)
         late = [graph for graph in graphs if isinstance(graph, skipped.SkippedGraph) and graph.call]
         missing_gradients = gradients.missing_bytes()
         live = reading.live + missing_gradients + sum([graph.missing_bytes for graph in late])
@@ -218,6 +220,8 @@ class Calls(events.Listener):
     ) -> None:
         if start is not None:
             end = self._last = end or self._read()
+            # The follower counts a run by its allocations.
+            dispatch.take_work()
             if not self._follower.note_run(key, start, end, obstacle):
                 where = f"step {self._follower.step_under_way:,}, at {current_place()}"
                 ending.refuse(

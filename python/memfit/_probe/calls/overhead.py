@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.calls import Count
 
-_CALLS_PER_UNIT = 50
+_CALLS_PER_UNIT = 30
 _PERIOD = 512
 # The least of these rounds counts, since a progress bar is drawn by the clock.
 _ROUNDS = 4

@@ -10,8 +10,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import importlib
-import importlib.util
 import json
 import os
 import re
@@ -20,12 +18,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from ..ram import pages
-from . import channel, ending
-from .users_code import is_installed
+from . import channel, ending, libraries
 
 _ROLE_VARIABLE = "MEMFIT_PROBE_ROLE"
 _LAUNCHERS = (
@@ -49,7 +45,7 @@ def start() -> None:
     # Taken out, so that only the command's own process has a role and its subprocesses have none.
     role = os.environ.pop(_ROLE_VARIABLE, None)
     if role == "scout":
-        sys.meta_path.insert(0, _ImportLister())
+        sys.meta_path.insert(0, libraries.Lister())
     elif role == "parent":
         _Parent().serve()
 
@@ -58,50 +54,6 @@ def _is_launcher() -> bool:
     arguments = getattr(sys, "orig_argv", [])
     module = arguments[arguments.index("-m") + 1] if sys.argv[:1] == ["-m"] and "-m" in arguments else None
     return (module or os.path.basename(sys.argv[0] if sys.argv else "")) in _LAUNCHERS
-
-
-def _is_library(name: str) -> bool:
-    package = name.partition(".")[0]
-    loaded = sys.modules.get(package)
-    spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(package)
-    return spec is not None and is_installed(spec.origin or "")
-
-
-class _ImportLister:
-    """Reports each library import that no other library's import caused. It finds nothing itself."""
-
-    def __init__(self) -> None:
-        self._process = os.getpid()
-        self._outer: str | None = None
-        self._looking = False
-        self._environment = dict(os.environ)
-
-    def find_spec(self, name: str, *_: Any) -> None:
-        outer_spec = getattr(sys.modules.get(self._outer or ""), "__spec__", None)
-        if self._looking or getattr(outer_spec, "_initializing", False) or os.getpid() != self._process:
-            return
-        # Libraries ask whether others are installed without importing them.
-        if not any(frame == "_find_and_load_unlocked" for frame in _callers(3)):
-            return
-        self._looking = True
-        try:
-            if _is_library(name):
-                self._outer = name
-                # Libraries read variables as they load, and scripts set them just before.
-                before, now = self._environment, os.environ
-                changed = {key: now.get(key) for key in {*before, *now} if now.get(key) != before.get(key)}
-                channel.send("import", module=name, environment=changed, path=list(map(str, sys.path)))
-        finally:
-            self._looking = False
-
-
-def _callers(count: int) -> Iterator[str]:
-    frame: Any = sys._getframe(2)
-    for _ in range(count):
-        if frame is None:
-            return
-        yield frame.f_code.co_name
-        frame = frame.f_back
 
 
 class _Lines:
@@ -117,29 +69,6 @@ class _Lines:
             whole, newline, _ = file.read().rpartition(b"\n")
         self._offset += len(whole) + len(newline)
         return [json.loads(line) for line in whole.splitlines()]
-
-
-@contextlib.contextmanager
-def _as_the_script_had_it(environment: dict[str, str | None], path: list[str]) -> Iterator[None]:
-    """Lends an import the script's variables and path, and keeps what the import itself changes."""
-
-    def assign(variables: dict[str, str | None]) -> None:
-        for name, value in variables.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    # Asking the runtime whether CUDA is there would make it unusable in forked children.
-    lent = {**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    own_environment, own_path = {name: os.environ.get(name) for name in lent}, sys.path[:]
-    assign(lent)
-    sys.path[:] = path
-    try:
-        yield
-    finally:
-        sys.path[:] = own_path + [entry for entry in sys.path if entry not in path + own_path]
-        assign({name: own_environment[name] for name in lent if os.environ.get(name) == lent[name]})
 
 
 class _Parent:
@@ -164,27 +93,22 @@ class _Parent:
             time.sleep(_POLL_SECONDS)
 
     def _retire(self, reason: str) -> None:
+        if channel.setting("verbose"):
+            os.write(2, f"memfit: trials start afresh, since {reason}\n".encode(errors="replace"))
         channel.send("retired", reason=reason)
         ending.exit_at_once(0)
 
     def _import_alongside_scout(self) -> None:
-        scout_ended = False
+        scout_ended, importer = False, libraries.Importer()
         while not scout_ended:
             time.sleep(_POLL_SECONDS)
             scout_ended = bool(self._orders.new())
             for record in self._scout.new():
-                if record["kind"] == "import" and record["module"] not in sys.modules:
-                    self._import(record)
-
-    def _import(self, record: dict[str, Any]) -> None:
-        try:
-            with _as_the_script_had_it(record["environment"], record["path"]):
-                importlib.import_module(record["module"])
-        except ImportError:
-            # An optional library. The trial will meet the same error.
-            pass
-        except BaseException as error:
-            self._retire(f"importing {record['module']} raised {error!r}")
+                try:
+                    importer.follow(record)
+                except BaseException as error:
+                    self._retire(f"importing {record['modules'][0]} raised {error!r}")
+        importer.finish()
 
     def _check_forking_is_safe(self) -> None:
         if any(thread.name != "MainThread" for thread in threading.enumerate()):

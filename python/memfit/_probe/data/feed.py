@@ -35,7 +35,7 @@ class Feed:
         self.worst: dict[tuple[int, int], list[worst.Batch]] = {}
         # The job's own lines read real values while it gave batches, and so may size something by them.
         self.values_are_read = False
-        self.batches_read = 0
+        self.batches_given = 0
         self._checks = {0: first.sizes[0], **(found.checks if found else {})}
         self._state = reader.state()
         self._largest: dict[str, Any] | None = None
@@ -90,7 +90,6 @@ class Feed:
     def note_read(self, indices: list[int]) -> None:
         self.work += len(indices) * self.look.cost
         self.samples_read += len(indices)
-        self.batches_read += 1
         if len(self.measured) < self.count:
             self._seen.update(index % self.count for index in indices)
 

@@ -33,10 +33,12 @@ from .reader import Reader
 # if the job reads values that may size something.
 _READING_IF_SHORT = 30_000
 _READING = 120_000
-_READING_FOR_VALUES = 1_500_000
+_READING_FOR_VALUES = 1_000_000
 # Once this share of the bound has gone into steps that ran, batches of new sizes come only if they are
 # larger.
 _SHARE_FOR_NEW_SIZES = 0.05
+# Where samples are all alike, this much reading makes a batch, whose other samples are repeats.
+_READING_FOR_A_BATCH = 10_000
 _BYTES_PER_UNIT = 5_000
 # These show whether the job reads values.
 _FIRST_BATCHES = 4
@@ -75,9 +77,9 @@ class Loaders(events.Listener):
         def on_read(tensor: Any) -> None:
             may_size = self.follower.is_training or self.follower.events == events_before
             if feed is not None and may_size and reads.is_real(tensor) and reads.is_by_own_lines():
-                feed.values_are_read = True
+                feed.values_are_read |= reads.may_be_of_a_batch(tensor)
 
-        if feed is not None and feed.batches_read < _FIRST_BATCHES and not feed.stood_in:
+        if feed is not None and feed.batches_given <= _FIRST_BATCHES:
             self._watches = reads.watch_plain_reads(on_read)
 
     def note_streamed(self, batch: Any, samples: int) -> None:
@@ -182,6 +184,7 @@ class _Fetcher:
     def fetch(self, indices: Any) -> Any:
         loaders, position = self._loaders, self._fetched % self._batches
         loaders.watch_next_lines(None)
+        has_read = reads.by_own_lines > self._reads
         # A loader may go from one epoch to the next with the same iterator.
         feed = loaders.feed(self._reader, self._loader, is_new_pass=self._fetched > 0 and not position)
         self._fetched += 1
@@ -189,20 +192,25 @@ class _Fetcher:
         if feed is None or type(indices) is not list or type(indices[0]) is not int:
             loaders.follower.charge(len(indices) * (feed.look.cost if feed else 1), False)
             return self._reader.batch(indices)
-        feed.values_are_read |= reads.by_own_lines > self._reads
+        feed.batches_given += 1
+        feed.values_are_read |= has_read
         loaders.follower.charge(len(indices) / 200, False)
         indices = feed.without_outliers(indices)
         chosen = self._worst_in_place_of(feed, indices, position) if feed.columns else None
         loaders.in_flight = [loaders.in_flight[1], feed.largest_among(chosen or indices)]
         batch = self._usual(feed, indices) if chosen is None else self._worst(feed, chosen)
         self._reads = reads.by_own_lines
+        reads.note_batch(list(tensors_within(batch)))
         loaders.watch_next_lines(feed)
         return batch
 
     def _usual(self, feed: Feed, indices: list[int]) -> Any:
         loaders = self._loaders
-        if feed.values_are_read or loaders.models_read_values or feed.batches_read < _FIRST_BATCHES:
-            budget = _READING_FOR_VALUES if loaders.is_whole else _READING_IF_SHORT
+        reads_values = feed.values_are_read or loaders.models_read_values
+        if reads_values or feed.batches_given <= _FIRST_BATCHES:
+            is_within_reach = feed.count * feed.look.cost < _READING_FOR_VALUES * loaders.effort
+            budget = _READING_FOR_VALUES if is_within_reach else _READING
+            budget = budget if loaders.is_whole else _READING_IF_SHORT
         else:
             budget = 0 if feed.is_uniform or not loaders.is_whole else _READING
         if feed.columns and loaders.follower.share_run > _SHARE_FOR_NEW_SIZES * loaders.is_whole:
@@ -213,11 +221,14 @@ class _Fetcher:
             if batch is not None:
                 feed.stood_in = True
                 return batch
-            loaders.follower.charge(len(indices) * feed.look.cost, False)
-        feed.note_read(indices)
-        return feed.keep(
-            self._reader, self._reader.batch(indices), len(indices), profile, always=not may_read
-        )
+        are_alike = not (feed.columns or feed.look.is_random or reads_values)
+        distinct = indices[: math.ceil(_READING_FOR_A_BATCH / feed.look.cost)] if are_alike else indices
+        # What the budget allows ends with it, and so says nothing of later steps.
+        loaders.follower.charge(len(distinct) * feed.look.cost, may_read)
+        feed.note_read(distinct)
+        feed.stood_in |= len(distinct) < len(indices)
+        batch = self._reader.batch(distinct, len(indices))
+        return feed.keep(self._reader, batch, len(indices), profile, always=not may_read)
 
     def _worst(self, feed: Feed, draws: list[int]) -> Any:
         profile = worst.profile(feed.columns, draws)

@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
 from ..calls.reach import Reach
 from ..core.calls import Count
-from ..outline import Outline
+from ..outline import CannotRebuild, Outline, rebuild
 from ..trial import seeds
 
 _CALLS_PER_UNIT = 20
@@ -45,8 +46,16 @@ class Reader:
             with seeds.kept():
                 self._as_worker(self._start, 0)
 
-    def batch(self, indices: Sequence[Any]) -> Any:
-        return self._collate(self.samples(indices))
+    def batch(self, indices: Sequence[Any], size: int = 0) -> Any:
+        """Copies of the samples fill it up to `size`. A collation may change what it is given."""
+        samples = self.samples(indices)
+        if size > len(indices):
+            try:
+                repeats = itertools.islice(itertools.cycle(samples), size - len(indices))
+                samples = samples + [rebuild(sample, torch.Tensor.detach) for sample in repeats]
+            except (CannotRebuild, TypeError):
+                samples = self.samples([indices[place % len(indices)] for place in range(size)])
+        return self._collate(samples)
 
     def samples(self, indices: Sequence[Any]) -> Any:
         return self._as_worker(self._samples, indices)

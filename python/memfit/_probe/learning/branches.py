@@ -65,14 +65,17 @@ def note_answer(is_yes: bool, frame: FrameType, is_threshold: bool) -> None:
         _left_alone[place(frame)] = is_yes or _left_alone.get(place(frame), False)
 
 
-def orders_two_values(frame: FrameType) -> bool:
-    return _orders_two_values(frame.f_code.co_filename, frame.f_lineno)
-
-
 @functools.cache
-def _orders_two_values(file: str, line: int) -> bool:
-    comparisons = (node for node in source.around(file, line) if isinstance(node, ast.Compare))
-    return any(isinstance(node.ops[0], _ORDERS) for node in comparisons)
+def ordering_at(file: str, line: int) -> tuple[bool, bool]:
+    """Whether the line orders values with an operator, and with a function such as `max`."""
+    nodes = source.around(file, line)
+    return (
+        any(isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERS) for node in nodes),
+        any(
+            isinstance(node, ast.Call) and ast.unparse(node.func) in ("min", "max", "sorted")
+            for node in nodes
+        ),
+    )
 
 
 def report(_stopped: bool) -> None:

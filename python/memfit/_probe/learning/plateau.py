@@ -1,4 +1,4 @@
-"""Notices that the job compares its results with earlier ones. It then gets a trial in which they level off."""
+"""Notices that the job compares its results with earlier ones. A further trial has them level off."""
 
 from __future__ import annotations
 

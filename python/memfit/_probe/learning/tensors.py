@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,6 +25,17 @@ def install() -> None:
             setattr(Tensor, name, _watched(getattr(Tensor, name)))
 
 
+def _answer(test: Tensor, natural: bool, frame: FrameType) -> bool:
+    if memory.trust(test) == memory.REAL:
+        return natural
+    by_operator, by_function = branches.ordering_at(frame.f_code.co_filename, frame.f_lineno)
+    if guesses.is_undecided(test) and (by_operator or not by_function):
+        return branches.answer(natural, frame)
+    if by_operator or by_function:
+        plateau.note_comparison(frame)
+    return natural
+
+
 def _watched(read: Any) -> Any:
     def watched(tensor: Tensor) -> Any:
         value = read(tensor)
@@ -34,11 +46,7 @@ def _watched(read: Any) -> Any:
             if frame is None or type(tensor) is not Tensor or origin(frame.f_code.co_filename) != USER:
                 return value
             if type(value) is bool:
-                if guesses.is_undecided(tensor):
-                    return branches.answer(value, frame)
-                if memory.trust(tensor) != memory.REAL and branches.orders_two_values(frame):
-                    plateau.note_comparison(frame)
-                return value
+                return _answer(tensor, value, frame)
             return value if memory.trust(tensor) == memory.REAL else numbers.marked(value)
         finally:
             _set_frame_compiler(compiler)

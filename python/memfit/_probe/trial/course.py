@@ -109,7 +109,8 @@ class Course:
         if follower.is_training:
             pace.note_share_done(in_stage)
             self._done = done or 0
-            self._total_steps = round(follower.steps / done) if done and follower.steps else self._total_steps
+            if done and follower.steps and not (follower.was_cut and self._total_steps):
+                self._total_steps = round(follower.steps / done)
         return done
 
     def _carry(self, reading: allocator.Reading) -> None:

@@ -25,7 +25,7 @@ from .passes import WatchedPass, length
 from .swallowed import Swallowed
 
 # In the units of the follower's bounds.
-_WORK_OF_A_PASS = 200
+_WORK_OF_A_PASS = 100
 _cycle: Cycle | None = None
 
 

@@ -27,7 +27,7 @@ _EVENTS_WHILE_PAUSED = 1
 _READ_AT_EACH_PAUSE = 1000
 # Smaller ones have segments of their own, and each of those is 2 MiB.
 _LARGEST_SMALL_BLOCK = 1 << 20
-_BLOCKS_PER_UNIT = 4
+_BLOCKS_PER_UNIT = 1
 # A record that has ended forecasts well enough, unless the peak has since risen by more than this.
 _STALE = 1.02
 

@@ -17,6 +17,9 @@ from .operators import Call
 _CPU_REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)
 _LONG_LIST = 8
 
+# The bytes of the values that have been computed since the follower last asked.
+computed_bytes = 0
+
 
 def settled(call: Call) -> Call:
     """Readies a call's tensors for a look at their values."""
@@ -101,6 +104,7 @@ def _generator(call: Call) -> torch.Generator:
 
 
 def _compute(call: Call, result: Any, trust: int, targets: dict[int, Tensor], generator: Any) -> Any:
+    global computed_bytes
     for tensor in call.overwrites:
         # A CPU kernel may resize its target, so it never gets device memory to write to.
         if id(tensor) not in targets:
@@ -124,6 +128,7 @@ def _compute(call: Call, result: Any, trust: int, targets: dict[int, Tensor], ge
         if trust != REAL and value.is_floating_point() and tensor.is_cuda:
             value = _finite(value, call)
         memory.view(tensor).copy_(value)
+        computed_bytes += value.nbytes
         guesses.record(call, tensor, trust, is_fresh=place >= len(pairs))
     return answer if call.operator.name == "equal" else result
 

@@ -22,7 +22,7 @@ import torch
 from .. import events
 from ..core import native
 from ..core.imports import when_imported
-from . import bypass, deterministic, guesses, limits, memory, offloaded, quick, reads, storages
+from . import bypass, compute, deterministic, guesses, limits, memory, offloaded, quick, reads, storages
 from .compute import run, settled
 from .operators import Call, Operator, past_the_probe
 from .rules import RULES
@@ -52,6 +52,8 @@ _NO_ELEMENTS = {
 }
 # Each only calls `clamp_min`, which gives the values. An observer is still shown them.
 _FORWARDING = {"aten::relu", "aten::relu_"}
+# Of values that are computed, in the units of the follower's bounds.
+_BYTES_PER_UNIT = 10_000
 # The only operators that make values from no tensor without going through another operator.
 _FACTORIES = ("tril_indices", "triu_indices")
 
@@ -87,6 +89,7 @@ def _board() -> Any:
         "blank": memory.blank,
         "make_guess": functools.partial(memory.set_trust, level=memory.GUESSED),
         **memory.tables(),
+        "of_batches": reads.of_batches,
         "set_frame_compiler": _set_frame_compiler,
         "has_function_mode": _C._is_torch_function_mode_enabled,
         "thread": threading.get_ident,
@@ -96,6 +99,7 @@ def _board() -> Any:
     }
     board = native.module().Switchboard(probe)
     _bypass.tell, reads.on_trace, offloaded.on_depth = board.set_bypass, _refresh, _refresh
+    reads.board = board
     return board
 
 
@@ -122,6 +126,14 @@ def observe(observer: Observer, backend: str) -> None:
 def note_event(is_skipping: bool) -> None:
     """Called at each call of a model, backward pass and update of a trial."""
     _board().note_event(is_skipping)
+    if is_skipping:
+        _bypass.end()
+
+
+def take_work() -> int:
+    """That of the operators since it was last taken, in the units of the follower's bounds."""
+    computed, compute.computed_bytes = compute.computed_bytes, 0
+    return int(_board().take_work()) + computed // _BYTES_PER_UNIT
 
 
 def is_observed() -> bool:
@@ -249,6 +261,8 @@ def _route(name: str, keys: Any) -> dict[str, Any]:
         "launch": functools.partial(operator.launch, below),
         "passes": backend is not _CUDA
         and not (is_candidate or operator.is_read or operator.name == "_foreach_add_"),
+        "is_on_cpu": backend is _CPU,
+        "is_read": operator.is_read,
         "places": operator.simple_places if gets_values and quick.is_guessed_at_once(operator) else [],
         "fill_with_ones": guesses.fill_with_ones if guesses.is_positive(operator.name) else None,
         "is_layer": is_candidate,

@@ -92,7 +92,7 @@ def improve(call: Call, written: list[Tensor]) -> None:
     if is_loss(name) and not first.dim() and first.is_floating_point():
         with memory.cpu_only():
             values = memory.view(call.reads[0])
-            is_score = (
+            is_score = bool(
                 name == "mean"
                 and values.numel() <= limits.SMALL
                 and values.any()
@@ -100,7 +100,7 @@ def improve(call: Call, written: list[Tensor]) -> None:
             )
         if not is_score:
             _fill_small(first, pace.loss())
-    elif name == "eq" and _compares_with_labels(call) and first.is_contiguous():
+    elif name == "eq" and _compares_with_labels(call):
         global _hits_owed
         hits, _hits_owed = divmod(_hits_owed + first.numel() * pace.share_right(), 1)
         # Of each sample's several candidates, as `topk` gives, only the first can be right.
@@ -108,7 +108,8 @@ def improve(call: Call, written: list[Tensor]) -> None:
             len(first) if first.dim() == 2 and 0 in (*call.reads[0].stride(), *call.reads[1].stride()) else 1
         )
         with memory.cpu_only():
-            memory.view(first).view(-1).zero_()[: int(hits) // rows] = True
+            are_right = torch.arange(first.numel(), device="cpu") < int(hits) // rows
+            memory.view(first).copy_(are_right.view(first.shape))
 
 
 def _compares_with_labels(call: Call) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,8 +25,13 @@ _C: Any = torch._C
 _MOST_BYTES = 16 << 20
 _MOST_STEPS = 400
 
-# Reads of real values: all, and those that the job's own lines make outside its models and optimizers.
+# Reads of real values: all, and those of a batch's that the job's own lines make outside its models.
 count = by_own_lines = 0
+# The storages of the latest batches, and the native kernels' board, which sees whether the CPU uses them.
+of_batches: set[int] = set()
+board: Any = None
+# They are kept alive, so that no other takes their addresses.
+_batches: deque[dict[int, Any]] = deque(maxlen=2)
 trace: Trace | None = None
 on_trace: Callable[[], None] = type(None)
 _undo: list[Callable[[], None]] = []
@@ -82,11 +88,35 @@ def note(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], resu
     call = Call(operator, None, args, kwargs)
     if all(map(is_real, call.reads)):
         count += operator.is_read
-        by_own_lines += operator.is_read and is_by_own_lines()
+        by_own_lines += operator.is_read and any(map(may_be_of_a_batch, call.reads)) and is_by_own_lines()
         if trace is not None:
             trace.add(call, result)
     elif trace is not None:
         trace.forget(call.written(result))
+
+
+def note_batch(tensors: list[Tensor]) -> None:
+    """A loader may fetch one batch ahead, so the one before still counts."""
+    on_cpu = [tensor for tensor in tensors if tensor.is_cpu and _C._has_storage(tensor)]
+    _batches.append({_C._storage_address(tensor): tensor for tensor in on_cpu})
+    of_batches.clear()
+    of_batches.update(*_batches)
+    if board is not None:
+        board.set_used_batch(False)
+
+
+def note_download() -> None:
+    """Real values have come back from the card."""
+    board.set_used_batch(True)
+
+
+def may_be_of_a_batch(tensor: Tensor) -> bool:
+    return (
+        not tensor.is_cpu
+        or board is None
+        or board.has_used_batch()
+        or _C._storage_address(tensor) in of_batches
+    )
 
 
 def begin(inputs: list[Tensor] | None) -> Trace:

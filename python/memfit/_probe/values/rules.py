@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import events
 from ..core import channel, users_code
-from . import guesses, limits, memory, postponed, samples, storages
+from . import guesses, limits, memory, postponed, reads, samples, storages
 from .compute import run
 from .memory import ALL_SET, GUESSED, REAL, UNDECIDED
 from .operators import Call, tensors_in
@@ -238,6 +238,8 @@ def _copy(call: Call) -> Any:
     target, source = call.args[:2]
     if target.is_cpu:
         _note_count_read(call, source)
+        if isinstance(source, Tensor) and reads.is_real(source):
+            reads.note_download()
     is_upload = isinstance(source, Tensor) and source.is_cpu and target.is_cuda
     if not (is_upload and 0 < target.numel() <= limits.SMALL and source.dtype is target.dtype):
         return run(call)

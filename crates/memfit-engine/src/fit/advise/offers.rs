@@ -23,7 +23,7 @@ pub fn gather(
 ) -> Result<Survey, Failure> {
     let mut surveying = trials.branch();
     surveying.changes = vec![Change::default()];
-    let run = surveying.run_recorded(&baseline.to_record(card)?, &|_| {})?;
+    let run = surveying.run(&baseline.to_record(card)?)?;
     let general = match &run.ending {
         Ending::Failed(failure) => Err(Failure::of_job(failure.clone(), " in the search for changes", "")),
         _ => run.survey().map_err(Failure::from),
