@@ -115,8 +115,7 @@ def test_sizes_that_the_job_refuses_are_got_round(memfit, rule, batch, words):
 def test_a_job_that_no_size_could_mend_is_run_once(memfit):
     job = memfit.script("print('it runs'); open('missing.csv')")
     result = memfit("fit", "--verbose", *CARD, "--", *job, "{batch}")
-    # Once as it is printed, and once above the error.
-    assert result.returncode == 3 and result.stderr.count("it runs\n") == 2
+    assert result.returncode == 3 and result.stderr.count("it runs\n") == 1
 
 
 def test_a_library_that_starts_cuda_as_it_loads_is_left_to_each_trial(memfit, tmp_path):

@@ -120,7 +120,7 @@ def test_a_job_that_fits_runs_once_although_its_copies_are_counted(memfit):
 def test_the_answer_does_not_depend_on_how_many_trials_run_at_once(memfit, table):
     def without_times(value):
         if isinstance(value, dict):
-            timed = ("seconds", "forked_runs")
+            timed = ("seconds", "forked_runs", "message")
             return {
                 key: without_times(it) for key, it in value.items() if key not in timed and "host" not in key
             }

@@ -5,7 +5,7 @@ use crate::seen::Visit;
 use crate::{Kind, Obstacle, Why};
 
 /// The recorder tells a leak from a few steps, and a small model's cost nothing.
-const RECORDED_WORK: f64 = 500.0;
+const RECORDED_WORK: f64 = 2000.0;
 
 #[derive(Default)]
 pub struct Site {

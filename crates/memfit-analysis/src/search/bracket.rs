@@ -81,6 +81,8 @@ pub struct Bracket {
     /// Sizes fail for something other than memory, of which a forecast knows nothing.
     pub bisects: bool,
     pub refuses_sizes: bool,
+    /// A size that fits has yet to be followed through the whole run.
+    pub needs_whole_trial: bool,
     pub trials_are_long: bool,
 }
 
@@ -105,6 +107,7 @@ impl Bracket {
             runs_differ: false,
             bisects: false,
             refuses_sizes: false,
+            needs_whole_trial: false,
             trials_are_long: false,
         }
     }
@@ -116,6 +119,7 @@ impl Bracket {
             trials: self.trials,
             earlier: [&self.earlier[..], &self.fitted].concat(),
             refuses_sizes: self.refuses_sizes,
+            needs_whole_trial: self.needs_whole_trial,
             trials_are_long: self.trials_are_long,
             ..Self::new(self.candidates, self.budget_bytes, self.allocator)
         };
@@ -322,8 +326,8 @@ impl Bracket {
         if self.misses_in_a_row > 0 && predicted == high { aim.max(low.midpoint(high)) } else { aim }
     }
 
-    /// First a size just above the forecast, since a failure is quick, and then one near enough below the failure.
-    /// Each miss widens the step.
+    /// The forecast's own size, and one near enough above it to end the search. Where the former needs a whole trial,
+    /// the latter comes first, since a failure is quick. Each miss widens the step.
     fn aim(&self, low: u64, predicted: u64, high: u64) -> u64 {
         let sizes = self.candidates;
         let widened = |gap: u64, misses: u32| {
@@ -331,10 +335,12 @@ impl Bracket {
         };
         let gap = self.tolerance(predicted, self.trials + 2) / if predicted > low { 2 } else { 1 };
         let above = sizes.above(predicted).max(predicted.saturating_add(widened(gap, self.creeps_in_a_row)));
+        let is_in_doubt = self.creeps_in_a_row > 0 || (self.misses_in_a_row > 0 && predicted == high);
         match self.smallest_failure {
+            _ if predicted > low && !(self.needs_whole_trial || is_in_doubt) => predicted,
             None => above,
             Some(_) if predicted == low => above.min(low.midpoint(high + 1)).max(low + gap.min(high - low)),
-            Some(_) if above <= high && !self.would_end_at(predicted) => above,
+            Some(_) if above <= high && self.misses_in_a_row == 0 && !self.would_end_at(predicted) => above,
             Some(_) if self.misses == 0 && !self.trials_are_long => predicted,
             Some(failure) => {
                 let gap = self.tolerance(failure - self.tolerance(failure, self.trials + 1), self.trials + 1);

@@ -156,9 +156,15 @@ impl<Run> Driver<Run> {
         if self.best.as_ref().is_some_and(|best| best.size == trial.size) {
             return self.doubt();
         }
+        if trial.is_unlimited || !self.bracket.is_open(trial.size) {
+            return None;
+        }
+        if !self.bracket.expects_failure(trial.size) {
+            let next = Some(self.candidates().above(trial.size))
+                .filter(|_| !self.bracket.would_end_at(trial.size))?;
+            return self.bracket.expects_failure(next).then(|| self.trial_of(next, &self.bracket));
+        }
         let mut after = self.bracket.clone();
-        (!trial.is_unlimited && after.is_open(trial.size) && after.expects_failure(trial.size))
-            .then_some(())?;
         after.record_failure(trial.size, None);
         match after.next_step() {
             Step::Try(size) => Some(self.trial_of(size, &after)),
@@ -216,6 +222,7 @@ impl<Run> Driver<Run> {
 
     fn record_fit(&mut self, tried: Tried<Run>, measured: Measured) {
         self.bracket.budget_bytes = tried.seen.budget_bytes.unwrap_or(self.bracket.budget_bytes);
+        self.bracket.needs_whole_trial |= !(tried.seen.is_final || self.only_proposes);
         self.bracket.runs_differ |= tried.seen.is_partial;
         self.bracket.record_fit(measured);
         if let Some(samples) = self.best.as_ref().and_then(|smaller| fixed_data_set(&smaller.seen, &tried)) {

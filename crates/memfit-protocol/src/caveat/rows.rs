@@ -57,7 +57,7 @@ pub const RUN_UNSEEN: &str = "run-unseen";
 pub(super) const REPEATING: &[&str] = &["hook-skipped", "report-incomplete"];
 /// With these a real run may also need less. Any other that went unseen can only add to the need.
 pub(crate) const EITHER_WAY: &[&str] =
-    &["data-dependent-size", "no-values", "device-loop", "inconsistent", "growth-carried"];
+    &["data-dependent-size", "no-values", "device-loop", "inconsistent", "growth-carried", "cut-short"];
 
 caveats! {
     "The probe" {

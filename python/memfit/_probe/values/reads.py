@@ -107,7 +107,8 @@ def note_batch(tensors: list[Tensor]) -> None:
 
 def note_download() -> None:
     """Real values have come back from the card."""
-    board.set_used_batch(True)
+    if board is not None:
+        board.set_used_batch(True)
 
 
 def may_be_of_a_batch(tensor: Tensor) -> bool:
