@@ -70,7 +70,7 @@ pub struct Bracket {
     /// Sizes that have failed against the forecast: since a need was measured, and since the last fit.
     misses: u32,
     misses_in_a_row: u32,
-    /// Sizes in a row that fitted against the forecast, and the first that ever did.
+    /// Fits in a row that showed the forecast to be too low, and the first size that fitted against it.
     creeps_in_a_row: u32,
     first_surprise: Option<u64>,
     trials: u32,
@@ -171,11 +171,14 @@ impl Bracket {
             return self.fitted.insert(self.fitted.partition_point(|it| it.size < size), measured);
         }
         let is_surprise = self.expects_failure(size);
-        self.creeps_in_a_row = if is_surprise { self.creeps_in_a_row + 1 } else { 0 };
+        let next = self.candidates.above(size);
+        let was_the_limit = self.expects_failure(next);
         self.first_surprise = self.first_surprise.or(is_surprise.then_some(size));
         self.forecast_of_failure.take_if(|_| is_surprise);
         (self.misses_in_a_row, self.has_measured_need) = (0, false);
         self.forecast = self.forecast_from(&measured);
+        let creeps = is_surprise || (was_the_limit && !self.expects_failure(next));
+        self.creeps_in_a_row = if creeps { self.creeps_in_a_row + 1 } else { 0 };
         self.fitted.retain(|it| it.size < size);
         self.fitted.push(measured);
     }
@@ -333,7 +336,11 @@ impl Bracket {
         let widened = |gap: u64, misses: u32| {
             gap.max(sizes.step()).saturating_mul(1 << (2 * misses.saturating_sub(1)).min(32))
         };
-        let gap = self.tolerance(predicted, self.trials + 2) / if predicted > low { 2 } else { 1 };
+        let gap = if predicted > low {
+            self.tolerance(predicted, self.trials + 2) / 2
+        } else {
+            self.tolerance(low, self.trials + 1)
+        };
         let above = sizes.above(predicted).max(predicted.saturating_add(widened(gap, self.creeps_in_a_row)));
         let is_in_doubt = self.creeps_in_a_row > 0 || (self.misses_in_a_row > 0 && predicted == high);
         match self.smallest_failure {
