@@ -100,6 +100,8 @@ pub struct Run {
     pub peak_at: Option<PeakAt>,
     /// A trial of the whole run would see no more than this one did.
     pub is_final: bool,
+    /// The peaks are those of an allocator of PyTorch's that takes only what it is asked for.
+    pub has_own_allocator: bool,
     pub events: u64,
     pub has_settled: bool,
     pub shapes_varied: bool,
@@ -257,7 +259,7 @@ impl Run {
             return;
         };
         self.used_cuda = true;
-        self.peaks = largest.peaks;
+        (self.peaks, self.has_own_allocator) = (largest.peaks, largest.has_own_allocator);
         self.peak_at.clone_from(&largest.peak_at);
         self.horizon = largest.horizon.map(Horizon::at);
         (self.followed, self.events, self.has_settled) =

@@ -113,6 +113,8 @@ pub struct Summary {
     pub shapes_varied: bool,
     /// The allocator reports running out of memory even when the job catches the error.
     pub watches_out_of_memory: bool,
+    /// It takes only what it is asked for, as PyTorch's does, and so needs no more than its reserved peak.
+    pub has_own_allocator: bool,
 }
 
 /// Its fields are keys of the JSON contract.

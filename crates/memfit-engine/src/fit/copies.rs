@@ -16,7 +16,7 @@ const ROOM_FOR_LIBRARIES: u64 = 64 * MIB;
 
 /// As for TensorFlow and JAX, whose pools take what there is.
 pub fn needs_runs(run: &Run) -> bool {
-    run.workload.is_none() && !run.followed
+    !run.has_own_allocator
 }
 
 pub fn count(

@@ -103,6 +103,7 @@ def _report(stopped: bool) -> None:
         shapes_varied=False,
         # A pool asks for less and less until the card agrees, so a refusal is no failure.
         watches_out_of_memory=True,
+        has_own_allocator=False,
     )
     if channel.setting("explain"):
         with open(channel.path(f"pool-{os.getpid()}.json"), "w", encoding="utf-8") as file:

@@ -193,5 +193,6 @@ class Cycle(events.Listener):
             followed=self._is_followed,
             shapes_varied=self._shapes_varied,
             watches_out_of_memory=allocator.watches_out_of_memory(),
+            has_own_allocator=allocator.watches_out_of_memory(),
         )
         allocator.check_refusals()

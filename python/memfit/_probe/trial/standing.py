@@ -34,6 +34,8 @@ def _watch(request: str, main: int) -> None:
         _sleep(_POLL_SECONDS)
         if tell is not None:
             tell()
+    # The process that uses the card speaks first, and not its helpers.
+    _sleep(0 if tell else 2 * _POLL_SECONDS)
     innermost = sys._current_frames().get(main)
     lines = (frame for whose in (USER, LIBRARY) for frame in frames(whose, start=innermost))
     if innermost and (frame := next(lines, None)):
