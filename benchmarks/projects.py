@@ -23,7 +23,8 @@ UNIT = [sys.executable, str(Path(__file__).parent / "jobs" / "models.py"), "--mo
 ENDS_AT_THE_FIRST_STEP = """
 import os, torch
 backward = torch.autograd.backward
-torch.autograd.backward = lambda *args, **kwargs: (backward(*args, **kwargs), os._exit(0))
+ends = lambda: torch.cuda.max_memory_allocated() and os._exit(0)
+torch.autograd.backward = lambda *args, **kwargs: (backward(*args, **kwargs), ends())
 """
 
 

@@ -53,7 +53,7 @@ def test_records_have_the_kinds_and_fields_of_the_crate():
     for call in calls("channel", "send") + calls("channel", "send_once") + calls("ending", "stop"):
         kind = text(call.args[0]) if call.args else "seen-enough"
         if kind is None:
-            assert ast.unparse(call.args[0]) == "kind", "only `stop` passes on a kind that it was given"
+            assert ast.unparse(call.args[0]) == "kind", "a kind is written out, or else passed on"
             continue
         record = PROTOCOL["records"][kind]
         given = {keyword.arg: keyword.value for keyword in call.keywords}

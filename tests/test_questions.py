@@ -1,11 +1,13 @@
-"""Sizes that live in files, tables of variants, notebooks, and `memfit.fit`."""
+"""Sizes that live in files, tables of variants, notebooks, `memfit.fit` and `memfit.explain`."""
 
 import json
+import re
 import sys
 
 import memfit as package
 import pytest
 from conftest import GIB, MIB, exact_card
+from memfit._asking import OPTIONS
 
 CARD = exact_card("1GiB")
 # Takes so many MiB from the driver, with no torch.
@@ -177,3 +179,80 @@ def test_fit_from_python_gives_typed_objects_and_a_table(memfit, tmp_path):
     with pytest.raises(package.FitError, match="IndexError") as failure:
         package.fit(job, gpu="t4", **options)
     assert failure.value.code == "job-failed"
+
+
+def test_explain_from_python_takes_a_command_a_trace_or_a_log(tmp_path, on_path):
+    (tmp_path / "study.ipynb").write_text(STUDY)
+    report = package.explain("study.ipynb", gpu="t4", save="-a trace", cwd=tmp_path)
+    assert [finding.holder for finding in report.findings] == ["kept"]
+    assert report.devices[0].by_line[0].bytes == 100 * MIB and report.devices[0].fits
+    assert "cuda:0" in repr(report) and "<td>total</td>" in report._repr_html_()
+    assert package.explain("-a trace", cwd=tmp_path).findings == report.findings
+
+    (tmp_path / "log").write_text(
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 GiB. GPU 0 has a total capacity "
+        "of 14.56 GiB of which 14.00 GiB is free."
+    )
+    assert package.explain(tmp_path / "log").out_of_memory.requested_bytes == 20 * GIB
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("command", "options", "words"),
+    [
+        ("python a.py", {"advice": True}, "no argument 'advice'; did you mean 'advise'"),
+        ("python a.py", {"zzz": None}, "it takes advise, allocator"),
+        ("python a.py", {"advise": "no"}, "True or False for advise, not 'no'"),
+        ("python a.py", {"steps": True}, "a whole number for steps"),
+        ("python a.py", {"max": [1, 2]}, "a whole number for max"),
+        ("python a.py", {"memory": 7.5}, 'such as "8GiB" for memory'),
+        ("python a.py", {"vary": 3}, "a dictionary for vary"),
+        (print, {}, "wants a command"),
+        (["python", None], {}, "wants a command"),
+    ],
+)
+def test_a_wrong_argument_is_refused_in_pythons_terms(command, options, words):
+    with pytest.raises(TypeError, match=words) as failure:
+        package.fit(command, "t4", **options)
+    assert isinstance(failure.value, package.FitError) and failure.value.code == "usage"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("question", OPTIONS)
+def test_python_has_every_flag_of_the_command(memfit, question):
+    flags = set(re.findall(r"^ +(?:-\w, )?--([\w-]+)", memfit(question, "--help").stdout, re.MULTILINE))
+    ours = {name.rstrip("_").replace("_", "-") for name in OPTIONS[question]}
+    assert ours == flags - {"help", "json", "fail-on-findings"}
+
+
+def test_a_notebook_that_only_sets_up_its_figures_needs_no_ipython(memfit, tmp_path, on_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['IPython'] = None")
+    cells = ["%matplotlib inline\n%load_ext autoreload\n%autoreload 2", TAKE, "take(100); display(1)"]
+    (tmp_path / "study.ipynb").write_text(notebook(*cells))
+    answer = memfit.json("fit", *CARD, "--", "study.ipynb", env={"PYTHONPATH": str(tmp_path)})
+    assert answer["peak_reserved_bytes"] == 100 * MIB
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("files", "setting", "reading"),
+    [
+        (
+            {"conf/main.yaml": "defaults:\n  - data: cifar\n", "conf/data/cifar.yaml": "size: 1\n"},
+            "conf/main.yaml:data.size",
+            "open('conf/data/cifar.yaml').read().split()[1]",
+        ),
+        (
+            {"net/run.py": "_base_ = ['../base.py']\n", "base.py": "loader = dict(batch=dict(size=1))\n"},
+            "net/run.py:loader.batch.size",
+            "__import__('base').loader['batch']['size']",
+        ),
+    ],
+)
+def test_a_value_is_set_in_the_file_that_the_config_inherits(memfit, tmp_path, files, setting, reading):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    job = memfit.script(TAKE + f"take(int({reading}) * 100)")
+    assert memfit.json("fit", *CARD, "--set", setting + "={batch}", "--", *job)["batch_size"] == 10
+    assert {name: (tmp_path / name).read_text() for name in files} == files

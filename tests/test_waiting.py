@@ -47,9 +47,7 @@ def test_a_terminal_gets_the_answer_so_far_and_then_a_bar_with_the_step_and_the_
         command, cwd=memfit.folder, env=environment, stdout=subprocess.PIPE, stderr=its_end
     ) as fit:
         os.close(its_end)
-        while not re.search(
-            r"so far.*\d+% the whole run, step [\d,]+ of [\d,]+, .* left", shown, re.S
-        ):
+        while not re.search(r"so far.*\d+% the whole run, step [\d,]+ of [\d,]+, .* left", shown, re.S):
             shown += os.read(terminal, 4096).decode(errors="replace")
         fit.send_signal(signal.SIGINT)
         report = fit.stdout.read().decode()

@@ -239,7 +239,11 @@ def test_a_signal_gives_what_is_known_and_the_jobs_line(tmp_path, number):
             fit.wait(5)
         fit.send_signal(number)
         answer = json.loads(fit.stdout.read())
-    assert answer["largest_fitted"] == 14 and [trial["batch_size"] for trial in answer["trials"]] == [2, 14, USUAL + 1]
+    assert answer["largest_fitted"] == 14 and [trial["batch_size"] for trial in answer["trials"]] == [
+        2,
+        14,
+        USUAL + 1,
+    ]
     assert (
         answer["error"]["file"].endswith("late.py")
         and f":{answer['error']['line']}" in answer["error"]["message"]

@@ -6,9 +6,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ._asking import FitError
     from ._autobatch import autobatch, check_train_batch_size
     from ._errors import DoesNotFitError
-    from ._fit import FitError, FitResult, fit
+    from ._explain import Explanation, explain
+    from ._fit import FitResult, fit
     from ._pool import install
     from ._predict import Predictions, predict, predict_batches
     from ._search import BatchPlan, find_batch_size
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BatchPlan",
     "DoesNotFitError",
+    "Explanation",
     "FitError",
     "FitResult",
     "PadCollate",
@@ -26,6 +29,7 @@ __all__ = [
     "TokenBudgetSampler",
     "autobatch",
     "check_train_batch_size",
+    "explain",
     "find_batch_size",
     "fit",
     "install",
@@ -36,9 +40,11 @@ __all__ = [
 
 # Each name's module is imported at its first use, so that `import memfit` does not import torch.
 _MODULES = {
+    "_asking": ("FitError",),
     "_autobatch": ("autobatch", "check_train_batch_size"),
     "_errors": ("DoesNotFitError",),
-    "_fit": ("FitError", "FitResult", "fit"),
+    "_explain": ("Explanation", "explain"),
+    "_fit": ("FitResult", "fit"),
     "_pool": ("install",),
     "_predict": ("Predictions", "predict", "predict_batches"),
     "_search": ("BatchPlan", "find_batch_size"),

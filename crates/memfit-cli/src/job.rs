@@ -7,10 +7,12 @@ use std::time::Duration;
 use memfit_device::parse_size;
 use memfit_engine::{CardChoice, Job};
 use memfit_launch::{Edit, Extent, MAX_DEVICES, Policy, Steps};
-use memfit_protocol::variable;
+use memfit_protocol::{Elsewhere, Package, variable};
 
 /// By default. Each has a copy of the job's libraries in RAM.
 const MOST_JOBS: usize = 8;
+/// A sampler shuffles a list of them all, which takes 4 GB of RAM at this size.
+const MOST_SAMPLES: u64 = 100_000_000;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Card")]
@@ -92,9 +94,15 @@ pub struct JobArguments {
     /// Change a value of a YAML, JSON, TOML, Python or notebook file, for the job alone. VALUE may be {batch}
     #[arg(long, value_name = "FILE:KEY=VALUE", value_parser = Edit::parse)]
     pub set: Vec<Edit>,
-    /// Load Hub models from their configs and headers, without downloading their weights
+    /// Load models from the Hub, torchvision and torch.hub without downloading their weights
     #[arg(long)]
     no_weights: bool,
+    /// The training set counts as N samples. Those that are here are repeated, and missing pictures are made up
+    #[arg(long, value_name = "N", value_parser = parse_samples, allow_hyphen_values = true)]
+    samples: Option<u64>,
+    /// The real machine has these packages, so memfit stands in for them: flash-attn, xformers, apex, or none
+    #[arg(long, value_name = "PACKAGES", value_delimiter = ',', value_parser = parse_package)]
+    with: Vec<With>,
     /// Let the job use the network, and keep the models that it downloads
     #[arg(long)]
     allow_network: bool,
@@ -129,6 +137,11 @@ impl JobArguments {
                 allow_network: self.allow_network,
                 no_weights: self.no_weights,
                 unprotected: self.unprotected,
+            },
+            elsewhere: Elsewhere {
+                samples: self.samples,
+                packages: self.with.iter().filter_map(|with| with.0).collect(),
+                has_no_others: self.with.iter().any(|with| with.0.is_none()),
             },
             timeout: self.timeout,
             rank: self.rank,
@@ -169,6 +182,25 @@ impl ExtentArguments {
     pub fn extent(self) -> Extent {
         Extent { steps: self.steps.unwrap_or_default(), effort: self.effort.unwrap_or(1.0) }
     }
+}
+
+/// An item of `--with`.
+#[derive(Clone, Copy)]
+struct With(Option<Package>);
+
+fn parse_package(text: &str) -> Result<With, &'static str> {
+    let name = text.trim().to_lowercase().replace('_', "-");
+    match Package::ALL.into_iter().find(|package| package.name() == name) {
+        None if name != "none" => {
+            Err("memfit stands in for flash-attn, xformers and apex; install any other package")
+        }
+        package => Ok(With(package)),
+    }
+}
+
+fn parse_samples(text: &str) -> Result<u64, &'static str> {
+    let count = text.replace([',', '_'], "").parse().ok().filter(|count| (1..=MOST_SAMPLES).contains(count));
+    count.ok_or("give the size of the training set, from 1 to 100,000,000, such as 50000")
 }
 
 fn parse_effort(text: &str) -> Result<f64, &'static str> {

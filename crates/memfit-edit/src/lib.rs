@@ -3,6 +3,7 @@
 //! Each format's parser only lists the [`Place`]s of its values. Choosing one and writing to it is the same for all.
 
 mod choice;
+mod inherit;
 mod json;
 mod listing;
 mod notebook;
@@ -19,6 +20,7 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE};
 
+pub use inherit::holders;
 use listing::Listing;
 
 /// The words follow the file's name.
@@ -61,6 +63,20 @@ impl Format {
             "ipynb" => Ok(Self::Notebook),
             _ => Err(Error::UnknownFormat),
         }
+    }
+
+    /// A notebook has them by cell.
+    fn places(self, text: &str) -> Result<Vec<Place>, Error> {
+        let mut listing = Listing::default();
+        match self {
+            Self::Yaml => yaml::list(text, &mut listing),
+            Self::Json => json::list(text, &mut listing),
+            Self::Toml => toml::list(text, &mut listing),
+            Self::Python => python::list(text, &mut listing),
+            Self::Notebook => Ok(()),
+        }?;
+        number_lines(&mut listing.places, text);
+        Ok(listing.places)
     }
 
     /// The parsers of TOML and Python hold a whole tree, which takes some hundred times the file.
@@ -122,20 +138,12 @@ pub fn set(name: &Path, saved: &[u8], key: &str, value: &str) -> Result<Vec<u8>,
     let format = Format::of(name)?;
     let Decoded { encoding, mark, bytes } = Decoded::of(saved);
     let text = as_text(&bytes);
-    let change = |list: fn(&str, &mut Listing) -> Result<(), Error>| {
-        let mut listing = Listing::default();
-        list(&text, &mut listing)?;
-        number_lines(&mut listing.places, &text);
-        let place = choice::choose(listing.places, key)?;
-        Ok::<_, Error>((place.range.clone(), spelt(&text, &place, value, format)))
+    let (range, new) = if format == Format::Notebook {
+        notebook::change(&text, key, value)?
+    } else {
+        let place = choice::choose(format.places(&text)?, key)?;
+        (place.range.clone(), spelt(&text, &place, value, format))
     };
-    let (range, new) = match format {
-        Format::Yaml => change(yaml::list),
-        Format::Json => change(json::list),
-        Format::Toml => change(toml::list),
-        Format::Python => change(python::list),
-        Format::Notebook => notebook::change(&text, key, value),
-    }?;
     drop(text);
     let parts = [&bytes[..range.start], new.as_bytes(), &bytes[range.end..]];
     if encoding == UTF_8 {

@@ -92,11 +92,6 @@ impl<'a> Reader<'a> {
                 let path = name
                     .split('.')
                     .try_fold(scope.to_vec(), |path, part| self.listing.within(&path, part))?;
-                // `config = dict(batch=8)` reads as the dictionary that it makes.
-                for (argument, value) in keyword_arguments(value) {
-                    let path = self.named(&path, argument)?;
-                    self.place(path, value, None)?;
-                }
                 self.add(path, value, Shorthand::Assignment)
             }
             _ => Ok(()),
@@ -104,6 +99,9 @@ impl<'a> Reader<'a> {
     }
 
     fn add(&mut self, path: Vec<String>, value: Node, shorthand: Shorthand) -> Result<(), Error> {
+        if shorthand == Shorthand::Assignment {
+            self.add_arguments(&path, value)?;
+        }
         if value.kind() != "dictionary" {
             return self.place(path, value, Some(shorthand));
         }
@@ -112,6 +110,16 @@ impl<'a> Reader<'a> {
                 let path = self.listing.within(&path, self.field(pair, "key").trim_matches(['"', '\'']))?;
                 self.add(path, value, shorthand)?;
             }
+        }
+        Ok(())
+    }
+
+    /// `config = dict(data=dict(batch=8))` reads as the dictionary that it makes.
+    fn add_arguments(&mut self, path: &[String], call: Node) -> Result<(), Error> {
+        for (argument, value) in keyword_arguments(call) {
+            let path = self.named(path, argument)?;
+            self.add_arguments(&path, value)?;
+            self.place(path, value, None)?;
         }
         Ok(())
     }

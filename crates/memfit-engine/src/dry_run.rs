@@ -3,7 +3,7 @@
 use std::process::ExitStatus;
 
 use memfit_device::Size;
-use memfit_launch::DryRun;
+use memfit_launch::{Cause, DryRun, Ending, Failure as Failed};
 use memfit_protocol::{SEARCHED, Serving, caveat};
 
 use crate::failure::Failure;
@@ -51,6 +51,11 @@ pub fn dry_run(job: &Job, progress: &dyn Progress) -> Result<ExitStatus, Failure
             }
         } else if status.success() {
             progress.note("the job never used CUDA");
+        }
+        if let Ending::Failed(Failed { cause: Some(Cause::Job(words) | Cause::DryRun(_, words)), .. }) =
+            &run.ending
+        {
+            progress.note(words);
         }
         if attempt.command.placeholders() > 0 && !status.success() {
             progress.note(&format!(

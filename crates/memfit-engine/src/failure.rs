@@ -1,8 +1,8 @@
 //! Why a question has no answer.
 
 use memfit_launch::limit::RunError;
-use memfit_launch::{Error, Run};
-use memfit_protocol::{Caveat, HUB_FAILED, JOB_SWALLOWS_ERRORS, Line, Ranks};
+use memfit_launch::{Cause, Error, Run};
+use memfit_protocol::{Caveat, HUB_FAILED, JOB_SWALLOWS_ERRORS, Line, Package, Ranks};
 use serde::Serialize;
 
 use crate::explain::Subject;
@@ -63,6 +63,7 @@ pub struct Failure {
 pub(crate) enum Surprise {
     Ranks(Ranks),
     Server,
+    Lacks(Package),
 }
 
 impl Failure {
@@ -100,10 +101,17 @@ impl Failure {
 
     /// `circumstance` goes after "the job failed", and `advice` at the end.
     pub(crate) fn of_job(failure: memfit_launch::Failure, circumstance: &str, advice: &str) -> Self {
+        let next_step = match failure.cause {
+            Some(Cause::DryRun(code, message)) if failure.limit.is_none() => {
+                return Self::new(Fault::NoAnswer, code, message).with_output(failure.output);
+            }
+            Some(Cause::Job(step)) => Some(step),
+            _ => None,
+        };
         let wants_more_cards = ["invalid device ordinal", "But your machine only has"];
         let past_limit =
             failure.limit.map(|limit| format!("it goes past {}, so lower its batch", limit.name));
-        let advice = match past_limit.as_ref().or(failure.hint.as_ref()) {
+        let advice = match past_limit.as_ref().or(next_step.as_ref()) {
             Some(hint) => hint,
             None if wants_more_cards.iter().any(|words| failure.output.contains(words)) => {
                 "it asks for more cards than the null GPU has, which --gpu-count sets"
@@ -115,9 +123,12 @@ impl Failure {
             "the job failed{circumstance} with {}, and not for lack of memory{separator}{advice}",
             failure.how
         );
-        let mut failed = Self::new(Fault::JobFailed, "job-failed", message);
-        failed.error.output = Some(failure.output);
-        failed
+        Self::new(Fault::JobFailed, "job-failed", message).with_output(failure.output)
+    }
+
+    fn with_output(mut self, output: String) -> Self {
+        self.error.output = Some(output);
+        self
     }
 }
 
@@ -131,6 +142,7 @@ impl From<Error> for Failure {
             Error::NoTorch => (Fault::BadInput, "no-pytorch"),
             Error::Ranks(_) => (Fault::NoAnswer, "ranks"),
             Error::Server => (Fault::NoAnswer, "server"),
+            Error::Lacks(_) => (Fault::NoAnswer, "stand-in-incomplete"),
             Error::NoCuda => (Fault::BadInput, "no-cuda"),
             Error::Sandbox(CommandNotFound(_) | CannotExecute { .. }) => {
                 (Fault::BadInput, "command-not-found")
@@ -149,6 +161,7 @@ impl From<Error> for Failure {
         failure.surprise = match error {
             Error::Ranks(ranks) => Some(Surprise::Ranks(ranks)),
             Error::Server => Some(Surprise::Server),
+            Error::Lacks(package) => Some(Surprise::Lacks(package)),
             _ => None,
         };
         if let Error::Timeout(_, known) | Error::Interrupted(_, known) = error {

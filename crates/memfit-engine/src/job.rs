@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use memfit_launch::limit::RunError;
 use memfit_launch::{CardSpec, Edit, Extent, JobCommand, Policy, Session, Trials, Values};
-use memfit_protocol::{Caveat, Ranks, SEARCHED, caveat};
+use memfit_protocol::{Caveat, Elsewhere, Ranks, SEARCHED, caveat};
 
 use crate::card::{CardChoice, ChosenCard};
 use crate::failure::{Failure, Surprise};
@@ -24,6 +24,7 @@ pub struct Job {
     /// memfit's pool is PyTorch's CUDA allocator.
     pub on_cuda_pool: bool,
     pub policy: Policy,
+    pub elsewhere: Elsewhere,
     pub timeout: Option<Duration>,
     /// The most runs at one time.
     pub jobs: usize,
@@ -53,6 +54,7 @@ impl Job {
             started,
             ranks: None,
             is_server: false,
+            elsewhere: self.elsewhere.clone(),
             warnings: Vec::new(),
             latest_caveats: Arc::default(),
         })
@@ -67,7 +69,7 @@ impl Job {
         work(&mut attempt).map_err(|failure| attempt.with_caveats(failure))
     }
 
-    /// A job shows as it starts that it has ranks, or is a server. The work then begins again with that in mind.
+    /// A job shows as it starts that it has ranks, is a server, or needs a package. The work then begins again with that in mind.
     pub(crate) fn attempt<T>(
         &self,
         progress: &dyn Progress,
@@ -82,6 +84,12 @@ impl Job {
                 Err(Failure { surprise: Some(Surprise::Server), .. }) if !attempt.is_server => {
                     attempt.is_server = true;
                 }
+                Err(Failure { surprise: Some(Surprise::Lacks(package)), .. })
+                    if attempt.elsewhere.packages.insert(package) =>
+                {
+                    progress
+                        .note(&format!("the job needs {}; starting again with a stand-in", package.name()));
+                }
                 result => return result.map_err(|failure| attempt.with_caveats(failure)),
             }
         }
@@ -95,6 +103,7 @@ pub struct Attempt<'a> {
     started: Instant,
     ranks: Option<Ranks>,
     pub is_server: bool,
+    elsewhere: Elsewhere,
     /// The caveats that the user has heard before the job's start.
     pub warnings: Vec<Caveat>,
     latest_caveats: Arc<Mutex<Vec<Caveat>>>,
@@ -135,9 +144,9 @@ impl Attempt<'_> {
         if job.on_cpu {
             session.use_host_pool();
         }
-        session.echo = job.echo;
+        (session.echo, session.elsewhere) = (job.echo, self.elsewhere.clone());
         session.ranks_per_node = self.ranks.map_or(1, |ranks| ranks.ranks_per_node);
-        if self.ranks.is_none() && !self.is_server {
+        if self.ranks.is_none() && !self.is_server && self.elsewhere == job.elsewhere {
             self.warnings = session.sandbox.caveats();
             self.warnings.extend(job.on_cuda_pool.then(caveat::allocator_untested));
             self.warnings.iter().for_each(|warning| self.progress.warn(&warning.message));

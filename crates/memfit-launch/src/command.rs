@@ -38,6 +38,8 @@ impl JobCommand {
         if Path::new(words.first()?).extension().is_some_and(|ending| ending.eq_ignore_ascii_case("ipynb")) {
             words.splice(..0, NOTEBOOK_RUNNER.map(OsString::from));
         }
+        let spelt: Vec<_> = words.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let edits = edits.into_iter().flat_map(|edit| edit.where_defined(&spelt)).collect();
         Some(Self { words, edits, searched, variant: Values::new() })
     }
 

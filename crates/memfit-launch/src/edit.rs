@@ -43,6 +43,19 @@ impl Edit {
         &self.file
     }
 
+    /// The same edit to each file that gives the key its value. One that finds none stays, and is refused later.
+    pub(crate) fn where_defined(self, words: &[String]) -> Vec<Self> {
+        let holders = memfit_edit::holders(&self.typed, &self.key, words).into_iter();
+        let of_holder = |(file, key): (PathBuf, String)| {
+            if file == self.typed {
+                return self.clone();
+            }
+            Self { saved: memfit_edit::read(&file).into(), typed: file.clone(), file, key, ..self.clone() }
+        };
+        let edits: Vec<_> = holders.map(of_holder).collect();
+        if edits.is_empty() { vec![self] } else { edits }
+    }
+
     pub(crate) fn is_to_a_library(&self) -> bool {
         self.file.iter().any(|folder| folder == "site-packages" || folder == "dist-packages")
     }

@@ -38,6 +38,9 @@ pub enum Error {
     /// The job must be started again, on the whole card.
     #[error("the job started a server, which memfit had not planned for")]
     Server,
+    /// The job must be started again, with a stand-in.
+    #[error("the job needs {}, and did not find memfit's stand-in for it; install the real package", .0.name())]
+    Lacks(memfit_protocol::Package),
     #[error("the job called {0}, which the null GPU lacks, so memfit cannot answer; please report that name")]
     MissingFunction(String),
     #[error("no answer within {} s; allow more with --timeout", .0.as_secs_f64())]

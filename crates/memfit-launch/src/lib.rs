@@ -2,6 +2,7 @@
 
 mod bytecode;
 mod cache;
+mod cause;
 mod command;
 mod cudnn;
 mod dry_run;
@@ -26,6 +27,7 @@ mod size_limit;
 mod trials;
 mod warm;
 
+pub use cause::Cause;
 pub use command::{JobCommand, Values};
 pub use dry_run::{DryRun, dry_run};
 pub use edit::Edit;

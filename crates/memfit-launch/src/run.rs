@@ -13,6 +13,7 @@ use memfit_protocol::{
 use memfit_trace::{TieBreak, Workload};
 use serde::de::DeserializeOwned;
 
+use crate::cause::{self, Cause, Evidence};
 use crate::folder::RunFolder;
 use crate::session::Session;
 use crate::{Error, OffCard, SizeLimit, output, requests};
@@ -31,18 +32,13 @@ const OUT_OF_MEMORY_WORDS: &[&str] = &[
     "unhandled cuda error",
 ];
 
-/// No other size mends these, and the user should hear of them at once.
-const ERRORS_OF_ANY_SIZE: &[&str] =
-    &["ImportError", "NotFoundError", "SyntaxError", "NameError", "AttributeError", "TypeError", "OSError"];
-
 /// The job failed for a reason other than memory.
 #[derive(Clone, Debug)]
 pub struct Failure {
     /// Such as "exit code 1".
     pub how: String,
     pub output: String,
-    /// Set when the dry run's protection may be the cause.
-    pub hint: Option<String>,
+    pub cause: Option<Cause>,
     /// Set when a smaller batch would get past this.
     pub limit: Option<SizeLimit>,
 }
@@ -55,7 +51,11 @@ impl Failure {
 
     /// Whether the job might run at another size.
     pub fn may_be_for_its_size(&self) -> bool {
-        self.hint.is_none() && !ERRORS_OF_ANY_SIZE.iter().any(|name| self.last_words().contains(name))
+        self.cause.is_none() && !cause::is_of_any_size(self.last_words())
+    }
+
+    pub fn is_about_the_batch(&self) -> bool {
+        cause::is_about_the_batch(&self.output)
     }
 }
 
@@ -141,7 +141,7 @@ impl Run {
             nccl_bytes: on_card.nccl_bytes,
             ..Self::default()
         };
-        let mut summaries = Vec::new();
+        let (mut summaries, mut lacking, mut crash) = (Vec::new(), Vec::new(), None);
         for record in &folder.records {
             match record {
                 Record::Refusal { code, message } => {
@@ -168,6 +168,8 @@ impl Run {
                     run.gentler_cuts.get_or_insert(Cuts::None);
                 }
                 Record::Cut { .. } => run.gentler_cuts = Some(Cuts::Training),
+                Record::Lacks { package } => lacking.push(*package),
+                Record::Crash(own) => crash = crash.or(Some(own)),
                 Record::Opening(opening) => run.opening = Some(*opening),
                 Record::Compares(line) => run.compares = Some(line.clone()),
                 Record::Surprise { events } => run.surprises.push(*events),
@@ -184,6 +186,9 @@ impl Run {
         run.off_card = OffCard::of(&folder.records, on_card, session.ranks_per_node);
         run.stray = run.rank.and_then(|rank| on_other_cards(rank, &on_card.peak_bytes));
         run.caveats.extend(on_card.guesses.iter().cloned());
+        let has_repeated = run.caveats.iter().any(|it| it.code == caveat::SAMPLES_REPEATED);
+        run.caveats
+            .extend((session.elsewhere.samples.is_some() && !has_repeated).then(caveat::samples_unused));
 
         if let (Ending::Fitted, Some(failed)) = (&run.ending, status.filter(|status| !status.success())) {
             let output = output::tail(&folder.path.join(file::OUTPUT), &session.probe_folder())?;
@@ -194,9 +199,20 @@ impl Run {
             {
                 Ending::OutOfMemory(OutOfMemory::default())
             } else {
+                let evidence = Evidence {
+                    output: &output,
+                    crash: &crash.cloned().unwrap_or_default(),
+                    caveats: &run.caveats,
+                    elsewhere: &session.elsewhere,
+                    of_protection: session.explain_failure(&output),
+                };
+                let error = evidence.error();
+                if let Some(package) = lacking.into_iter().find(|package| package.is_named_in(&error)) {
+                    return Err(Error::Lacks(package));
+                }
                 Ending::Failed(Failure {
                     how: describe(failed),
-                    hint: session.explain_failure(&output),
+                    cause: evidence.cause(),
                     limit: SizeLimit::behind(&output, on_card),
                     output,
                 })

@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use memfit_null_card::{CardSpec, LIBRARY_FILE, LINK_NAMES, NullCard};
-use memfit_protocol::{Settings, file, variable};
+use memfit_protocol::{Elsewhere, Settings, file, variable};
 use memfit_sandbox::{Job, JobSpec, Policy, Sandbox, Scratch, Streams};
 
 use crate::bytecode::Bytecode;
@@ -42,6 +42,7 @@ pub struct Session {
     /// Of a distributed job: the one that runs stand for, unless they name another.
     pub rank: Option<u32>,
     pub ranks_per_node: u32,
+    pub elsewhere: Elsewhere,
     /// See [`Settings::keeps_margin`].
     pub keeps_margin: bool,
     /// Gets each line of the job's output, with the probe's reasons for running or skipping.
@@ -102,6 +103,7 @@ impl Session {
             on_pool: false,
             rank: None,
             ranks_per_node: 1,
+            elsewhere: Elsewhere::default(),
             keeps_margin: false,
             echo: None,
             started,
@@ -166,6 +168,7 @@ impl Session {
             verbose: self.echo.is_some(),
             null_gpu: settings.null_gpu && !self.on_host,
             host_pool: self.on_host,
+            elsewhere: self.elsewhere.clone(),
             keeps_margin: self.keeps_margin,
             no_weights: self.hub.is_some(),
             host_limit_bytes: if self.on_host { Self::host_limit_bytes(&card.spec()) } else { 0 },

@@ -14,6 +14,7 @@ macro_rules! shared {
 }
 
 pub mod caveat;
+mod elsewhere;
 pub mod file;
 pub mod hub;
 pub mod limit_links;
@@ -25,6 +26,7 @@ pub mod variable;
 mod verdict;
 
 pub use caveat::Caveat;
+pub use elsewhere::{Elsewhere, Package};
 pub use records::*;
 pub use settings::*;
 pub use verdict::{Judgement, Verdict, judge, thousands};

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Package;
+
 /// The codes of [`Record::Refusal`] that are not for wrong input: the job's failure, and the Hub's.
 pub const JOB_SWALLOWS_ERRORS: &str = "job-swallows-errors";
 pub const HUB_FAILED: &str = "hub-failed";
@@ -43,6 +45,11 @@ pub enum Record {
     Standing(Standing),
     /// The job compares its losses or scores with earlier ones, and so may act when they stop improving.
     Compares(Line),
+    /// The job has looked for this, and not found it.
+    Lacks {
+        package: Package,
+    },
+    Crash(Crash),
     Opening(Opening),
     Ranks(Ranks),
     Rank(Rank),
@@ -91,6 +98,19 @@ impl Record {
                 | Self::Refusal { .. }
         )
     }
+}
+
+/// The exception that ended a process.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Crash {
+    /// The line that raised it, and its type and message.
+    pub error: String,
+    /// Where the job read a guessed value that the failing line depends on.
+    pub guess_at: Option<String>,
+    /// One of its variables was a data loader with no batch.
+    pub has_empty_loader: bool,
 }
 
 /// One process's account of its use of CUDA.
@@ -169,6 +189,22 @@ pub struct PeakAt {
     pub why: String,
     #[serde(skip_serializing)]
     pub sample: Option<Sample>,
+}
+
+impl PeakAt {
+    /// Takes the step under way and the phase as a trace names them.
+    pub fn move_to(&mut self, step: Option<u64>, phase: Option<&str>) {
+        let words = match phase {
+            Some("forward") => "the forward pass",
+            Some("backward") => "the backward pass",
+            Some("optimizer") => "the optimizer step",
+            Some("setup") => "set-up",
+            Some(same @ ("evaluation" | "inference")) => same,
+            _ => return,
+        };
+        words.clone_into(&mut self.phase);
+        self.step = step.map_or(self.step, |step| step.saturating_sub(u64::from(words == "evaluation")));
+    }
 }
 
 /// How far a trial has come. It is sent now and then, for the user who waits.

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Elsewhere;
+
 /// In braces, it stands for the size to search for, unless the user names another.
 pub const SEARCHED: &str = "batch";
 
@@ -18,6 +20,7 @@ pub struct Settings {
     pub host_limit_bytes: u64,
     /// Requests for Hub models go to [the launcher](crate::hub), and a folder needs only its config.
     pub no_weights: bool,
+    pub elsewhere: Elsewhere,
     /// Part of the card is held back by default, which a server would take for memory in use.
     pub keeps_margin: bool,
     /// `None` lets the job run undisturbed, out-of-memory errors included.

@@ -5,9 +5,9 @@ use crate::protocol::{Files, Mechanism, Namespaces};
 
 pub fn network_closed(policy: Policy) -> &'static str {
     if policy.no_weights {
-        "the network is closed in a dry run, but for Hub models; --allow-network opens it"
+        "the network is closed in a dry run, but for the weights of models; --allow-network opens it"
     } else {
-        "the network is closed in a dry run; --no-weights loads a Hub model without downloading it, and \
+        "the network is closed in a dry run; --no-weights loads a model without downloading it, and \
          --allow-network opens the network"
     }
 }

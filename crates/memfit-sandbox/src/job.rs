@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
@@ -12,12 +13,13 @@ use std::process::{Child, ExitStatus, Stdio};
 use std::time::Duration;
 
 use crate::protocol::{self, Event, Plan, Request, StartFailure};
+use crate::terminal::Terminal;
 use crate::{Error, Scratch, scratch, stage, tree};
 
 pub enum Streams {
     /// The job shares the launcher's streams and process group, so a terminal's Ctrl-C reaches it.
     Inherit,
-    /// Standard input is empty, both outputs go to the file, and the job has no terminal.
+    /// Both outputs go to the file. Standard input is empty, and is a terminal if the launcher's is.
     Capture(File),
 }
 
@@ -37,6 +39,7 @@ pub struct Job {
     status: Option<ExitStatus>,
     private: PathBuf,
     scratch: Scratch,
+    _keyboard: Option<OwnedFd>,
 }
 
 impl Job {
@@ -45,9 +48,16 @@ impl Job {
             Streams::Inherit => None,
             Streams::Capture(file) => Some((file.try_clone()?, file)),
         };
+        // A system without pseudo-terminals still runs every job that does not ask for one.
+        let terminal = outputs.as_ref().and_then(|_| Terminal::like_the_users().ok()?);
+        let (keyboard, input) = terminal.map(|it| (it.keyboard, it.of_job)).unzip();
         let (supervisor, channel) = stage::start(stage::SUPERVISOR, |command| {
             if let Some((output, errors)) = outputs {
-                command.stdin(Stdio::null()).stdout(output).stderr(errors).process_group(0);
+                command
+                    .stdin(input.map_or_else(Stdio::null, Stdio::from))
+                    .stdout(output)
+                    .stderr(errors)
+                    .process_group(0);
             }
         })?;
         let mut job = Self {
@@ -56,6 +66,7 @@ impl Job {
             status: None,
             private: plan.private.clone(),
             scratch,
+            _keyboard: keyboard,
         };
         protocol::send(job.channel.get_ref(), plan)?;
         match protocol::receive(&mut job.channel)? {

@@ -20,6 +20,7 @@ mod snapshot;
 mod stage;
 mod supervisor;
 mod sys;
+mod terminal;
 mod tree;
 mod write_rules;
 

@@ -17,6 +17,10 @@ from .core import channel, ending
 
 # These only time their code, and would hide its lines.
 _TIMING = re.compile(r"\A\s*?%%time *$|^([ \t]*)%time +", re.MULTILINE)
+# Without IPython these have nothing to set up: they are about showing figures, and editing while it runs.
+_NEEDLESS = re.compile(
+    r"^([ \t]*)%(matplotlib|autoreload|(re)?load_ext +autoreload|config +InlineBackend)\b.*", re.MULTILINE
+)
 _MAGIC = re.compile(r"^\s*([%!]|\w+\s*=\s*[%!])", re.MULTILINE)
 
 
@@ -58,7 +62,9 @@ def _run_in_ipython(cells: dict[str, str]) -> None:
 
 def _run_plainly(cells: dict[str, str]) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
-    for name, source in cells.items():
+    vars(main)["display"] = print
+    for name, typed in cells.items():
+        source = _NEEDLESS.sub(r"\1pass", typed)
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
         try:
             code = compile(source, name, "exec", dont_inherit=True)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import atexit
 import os
 import re
+import shlex
+import sys
 from types import ModuleType
 
-from . import integrations
-from .core import bytecode, channel, ending, offline, warm
+from . import integrations, stand_ins
+from .core import bytecode, channel, crash, ending, offline, warm
 from .core.imports import when_imported
 from .learning import clock
 from .trial import seeds, standing
@@ -23,8 +25,11 @@ def start() -> None:
     bytecode.share_between_trials(channel.setting("bytecode_folder"))
     if hint := os.environ.get("MEMFIT_OFFLINE_HINT"):
         atexit.register(offline.explain_failed_download, hint)
+    atexit.register(crash.report)
     ending.install()
     integrations.install()
+    if channel.setting("null_gpu"):
+        stand_ins.install()
     when_imported("torch", _attach_to_torch)
     warm.start()
     # A warm parent comes here only in the trials that it forks.
@@ -34,13 +39,23 @@ def start() -> None:
         clock.install(channel.setting("trial")["steers"] and channel.setting("null_gpu"))
 
 
+def _command_to_install(torch: ModuleType) -> str:
+    """The plain version is the CUDA build. torchvision and torchaudio have to match it."""
+    from importlib import metadata
+
+    pins = [f"torch=={torch.__version__.partition('+')[0]}"]
+    for name in ("torchvision", "torchaudio"):
+        pins += [f"{name}=={it.version.partition('+')[0]}" for it in metadata.distributions(name=name)][:1]
+    return f"{shlex.quote(sys.executable)} -m pip install --force-reinstall {' '.join(pins)}"
+
+
 def _check_build(torch: ModuleType) -> None:
     if torch.version.cuda is None:
         build = "a ROCm" if getattr(torch.version, "hip", None) else "a CPU-only"
         ending.refuse(
             "cpu-only-torch",
             f"the job's torch {torch.__version__} is {build} build, and the null GPU runs PyTorch's "
-            "CUDA code; install a CUDA build of torch, which needs no GPU",
+            f"CUDA code. Its CUDA build needs no GPU: {_command_to_install(torch)}",
         )
     if int(torch.version.cuda.split(".")[0]) < 12:
         ending.refuse(

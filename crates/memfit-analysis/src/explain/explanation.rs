@@ -43,6 +43,11 @@ impl Explanation {
         judge(if has_room { Verdict::Fits } else { Verdict::TooLarge }, self.coverage, &self.caveats)
     }
 
+    /// The device that the answer is about: the fullest GPU, or the host if there is none.
+    pub fn main_device(&self) -> Option<&DeviceExplanation> {
+        self.devices.iter().rev().max_by_key(|device| (device.device != Device::Host, device.total_bytes))
+    }
+
     /// What the job needs of the host's RAM and what it may have, if that is less.
     pub fn host_shortage(&self) -> Option<(u64, u64)> {
         self.host_peak_bytes.zip(self.host_memory_bytes).filter(|(needed, limit)| needed > limit)

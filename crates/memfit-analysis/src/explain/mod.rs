@@ -58,9 +58,21 @@ pub fn explain(trace: &Trace) -> Explanation {
         .extend(elsewhere.filter_map(|evidence| findings::weigh(trace, evidence, None, largest_peak)));
     explanation.findings.sort_by_key(|finding| Reverse((finding.bytes, finding.peak_saving_bytes)));
     carry_growth_to_the_end(&mut explanation);
+    place_the_peak(&mut explanation);
     explanation.caveats.extend(trace.devices.is_empty().then(caveat::no_memory));
     explanation.caveats = caveat::merge(explanation.caveats);
     explanation
+}
+
+/// The probe looks at the peak as each phase ends. The trace has the very allocation.
+fn place_the_peak(explanation: &mut Explanation) {
+    let moment = explanation.main_device().map(|device| device.peak.clone());
+    if let Some((at, moment)) = explanation.peak_at.as_mut().zip(moment) {
+        at.move_to(moment.step, moment.phase.as_deref());
+        if moment.file.is_some() {
+            (at.file, at.line) = (moment.file, moment.line);
+        }
+    }
 }
 
 /// A job does not fit if what it piles up fills the card before its last step.

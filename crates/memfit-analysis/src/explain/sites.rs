@@ -111,6 +111,21 @@ fn activity_of_stack(innermost_first: impl Iterator<Item = Activity>) -> Activit
     if activity == Activity::Constructor { Activity::ModelSetup } else { activity }
 }
 
+/// The user's innermost line. An installed tool has none, or only a call of its `main`, and then it is the tool's.
+fn line_to_show<'a>(innermost_first: impl Iterator<Item = (&'a Frame, Owner)>) -> Option<&'a Frame> {
+    let mut frames: Vec<_> = innermost_first.filter(|(_, owner)| *owner > Owner::Machinery).collect();
+    if let [.., (main, Owner::Library), (script, Owner::User)] = frames[..]
+        && script.function == "<module>"
+        && main.function.ends_with("main")
+    {
+        frames.pop();
+    }
+    let package = |frame: &'a Frame| frame.file.rsplit_once("-packages")?.1.split(['/', '\\']).nth(1);
+    let tool = frames.last().map(|(outermost, _)| package(outermost));
+    let of_user = frames.iter().find(|(_, owner)| *owner == Owner::User);
+    of_user.or_else(|| frames.iter().find(|(frame, _)| Some(package(frame)) == tool)).map(|(frame, _)| *frame)
+}
+
 /// What each stack of a trace means.
 pub(crate) struct Sites<'a> {
     lines: Vec<Option<&'a Frame>>,
@@ -131,9 +146,7 @@ impl<'a> Sites<'a> {
         let (lines, activities) = (stacks.iter())
             .map(|stack| {
                 let stack = stack.iter().map(|frame| &frames[*frame as usize]);
-                // Of equals, the last wins, which here is the innermost.
-                let best = stack.clone().rev().max_by_key(|(_, owner, _)| *owner);
-                let line = best.filter(|(_, owner, _)| *owner > Owner::Machinery).map(|(frame, ..)| *frame);
+                let line = line_to_show(stack.clone().map(|(frame, owner, _)| (*frame, *owner)));
                 (line, activity_of_stack(stack.map(|(.., activity)| *activity)))
             })
             .unzip();
@@ -144,7 +157,6 @@ impl<'a> Sites<'a> {
         }
     }
 
-    /// The innermost frame in the user's code, or else in a library other than PyTorch.
     pub fn line(&self, stack: StackId) -> Option<&'a Frame> {
         self.lines[stack as usize]
     }

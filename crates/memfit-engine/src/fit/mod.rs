@@ -17,6 +17,7 @@ mod variants;
 use memfit_analysis::explain::explain;
 use memfit_device::{Budget, Size};
 use memfit_launch::Trials;
+use memfit_protocol::{Caveat, caveat};
 
 use crate::card::ChosenCard;
 use crate::explain::recording::trace_of;
@@ -71,7 +72,12 @@ fn add_extras(
     answer: &mut Answer,
 ) -> Result<(), Failure> {
     let request = question.request;
-    let can_share = !job.on_cpu && question.ranks.is_empty() && !question.is_server;
+    let is_uncounted =
+        |it: &Caveat| [caveat::OWN_CUDA_RUNTIME, caveat::RAN_ON_CPU].contains(&it.code.as_str());
+    let can_share = !job.on_cpu
+        && question.ranks.is_empty()
+        && !question.is_server
+        && !answer.report.caveats.iter().any(is_uncounted);
     let counts_copies = answer.report.judge().fits && question.candidates.is_none() && can_share;
     let has_outliers = searching::share_of_outliers(question, &answer.report).is_some();
     if request.advise || request.confirm || has_outliers || (counts_copies && copies::needs_runs(&answer.run))

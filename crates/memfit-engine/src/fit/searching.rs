@@ -109,7 +109,10 @@ impl Fitting<'_> {
             Some(fitted) => {
                 ("", format!("{fitted} ran, so if it takes only some sizes, set --max or --multiple-of"))
             }
-            None => ("", "if that size is too small for it, set --min".to_owned()),
+            None if failure.is_about_the_batch() => {
+                ("", "if that size is too small for it, set --min".to_owned())
+            }
+            None => ("", String::new()),
         };
         Failure::of_job(failure, &format!("{when} at {name} {size}"), &advice)
     }

@@ -172,7 +172,7 @@ impl<'a> Trying<'a> {
             Some(limit) if self.has_launched_all && size.is_some() => {
                 let (how, output) = ("a launch that the card refuses".to_owned(), String::new());
                 run.ending =
-                    Ending::Failed(memfit_launch::Failure { how, output, hint: None, limit: Some(limit) });
+                    Ending::Failed(memfit_launch::Failure { how, output, cause: None, limit: Some(limit) });
             }
             Some(_) => {}
             None => self.has_launched_all |= run.fitted(),

@@ -48,16 +48,30 @@ macro_rules! caveats {
 // The codes that other code looks for.
 pub const DATA_UNSEEN: &str = "data-unseen";
 pub const ENDED_BY_METRIC: &str = "ended-by-metric";
+pub const EXTENSION_NOT_BUILT: &str = "extension-not-built";
 pub const KEPT_EVERYTHING: &str = "kept-everything";
 pub const LAUNCH_REFUSED: &str = "launch-refused";
 pub const OVERHEAD_ESTIMATED: &str = "overhead-estimated";
+pub const OWN_CUDA_RUNTIME: &str = "own-cuda-runtime";
 pub const RAM_UNKNOWN: &str = "ram-unknown";
+pub const RAN_ON_CPU: &str = "ran-on-cpu";
 pub const RUN_UNSEEN: &str = "run-unseen";
+pub const SAMPLES_REPEATED: &str = "samples-repeated";
+pub const STOOD_IN: &str = "stood-in";
 /// Codes that an answer may hold more than once, with different details.
-pub(super) const REPEATING: &[&str] = &["hook-skipped", "report-incomplete"];
+pub(super) const REPEATING: &[&str] =
+    &["hook-skipped", "import-failed", "pictures-made-up", "report-incomplete", STOOD_IN];
 /// With these a real run may also need less. Any other that went unseen can only add to the need.
-pub(crate) const EITHER_WAY: &[&str] =
-    &["data-dependent-size", "no-values", "device-loop", "inconsistent", "growth-carried", "cut-short"];
+pub(crate) const EITHER_WAY: &[&str] = &[
+    "data-dependent-size",
+    "no-values",
+    "device-loop",
+    "inconsistent",
+    "growth-carried",
+    "cut-short",
+    "import-failed",
+    EXTENSION_NOT_BUILT,
+];
 
 caveats! {
     "The probe" {
@@ -127,6 +141,41 @@ caveats! {
         Note "no-weights" no_weights()
             "Weights were not downloaded, and are zeros but for small tensors. A model that computes on the CPU \
              may therefore take another path."
+        Estimate "weights-assumed" weights_assumed(file)
+            "{file} was not downloaded, and was taken to hold just the weights of the model that loads it."
+        Estimate SAMPLES_REPEATED samples_repeated(count, others)
+            "The training set was taken to have at least {count} samples like those that are here, and a set for \
+             evaluation at least {others}."
+        Unseen "samples-unused" samples_unused()
+            "--samples changed nothing, since the job has no data set of PyTorch's or Hugging Face's. The answer is \
+             for the data that is here."
+            => "the data that is here could not stand for more"
+        Unseen DATA_UNSEEN samples_differ(present, count)
+            "The {present} samples that stand for {count} differ in size, and the real set probably has larger ones. \
+             Put its largest among them."
+            => "the real data may have larger samples"
+        Estimate "pictures-made-up" pictures_made_up(library, width, height, classes)
+            "{library} is not here, so memfit made up its pictures: {width} x {height}, in {classes} classes."
+        Estimate STOOD_IN stood_in(library)
+            "{library} is not installed here, so memfit stood in for it with what its kernels allocate. The machine \
+             that runs the job needs the real package."
+        Unseen "import-failed" import_failed(library, place)
+            "The import of {library} failed at {place}, and the job went on without it. If the real machine has it, \
+             give --with {library}, and if not, --with none."
+            => "an import failed that may work on the real machine"
+        Unseen "import-failed" import_failed_for_good(library, module, place)
+            "The import of {module} failed at {place}, and the job went on without it. memfit has no stand-in for \
+             that part of {library}, so the figures are those of the job's fallback. If the real machine lacks it \
+             too, give --with none."
+            => "an import failed that may work on the real machine"
+        Unseen EXTENSION_NOT_BUILT extension_not_built(name, error)
+            "The extension {name} did not build here ({error}), so the figures are those of the job's fallback. \
+             Building it takes the CUDA toolkit and ninja, but no card."
+            => "a CUDA extension did not build"
+        Unseen RAN_ON_CPU ran_on_cpu(library, provider)
+            "{library} was asked for {provider}, and fell back to the CPU. What it would take of a card is not \
+             counted."
+            => "a runtime fell back to the CPU, and its memory is not counted"
         Estimate "config-only" config_only(folder)
             "{folder} has no weights, so they were taken to have the shapes and the type that its config gives."
         Estimate "no-tokenizer" no_tokenizer(folder)
@@ -191,7 +240,7 @@ caveats! {
         Unseen "device-loop" device_loop()
             "A loop whose condition is computed on the card was ended after 1,000 turns."
             => "a loop on the card was cut short"
-        Unseen "own-cuda-runtime" own_cuda_runtime(library)
+        Unseen OWN_CUDA_RUNTIME own_cuda_runtime(library)
             "{library} runs a CUDA runtime of its own, which cannot start on the null GPU. Its CUDA calls failed, \
              and the memory that they would take is not counted."
             => "a library's CUDA calls failed"
@@ -319,7 +368,8 @@ caveats! {
             "The job failed at {sizes} ({error}), so only {rule} were tried."
         Note "max-reached" max_reached(batch) "No size above --max was tried after {batch}."
         Note "data-exhausted" data_exhausted()
-            "The job has too little data to fill a larger batch. With more data, search again."
+            "The job has too little data to fill a larger batch. If the real training set is larger, give its size \
+             with --samples N."
         Note "no-smallest-limit" no_smallest_limit()
             "The job did not run under the limits that were tried, so there is no count of copies."
         Unseen RAM_UNKNOWN ram_unknown(needed)

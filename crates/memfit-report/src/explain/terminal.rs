@@ -84,7 +84,7 @@ fn single_run(explanation: &Explanation, in_full: usize) -> String {
         screen.paragraph("Note: ", note);
     }
     screen.more(explanation.notes.len(), in_full);
-    if let Some(device) = words::main_device(explanation) {
+    if let Some(device) = explanation.main_device() {
         breakdown(&mut screen, explanation, device);
         largest(&mut screen, device, in_full + 1);
         other_devices(&mut screen, explanation, device);
@@ -104,7 +104,7 @@ fn single_run(explanation: &Explanation, in_full: usize) -> String {
 /// What fills the fullest device, and the first findings. It opens with a blank line.
 pub fn top(explanation: &Explanation) -> String {
     let mut screen = Screen::default();
-    if let Some(device) = words::main_device(explanation) {
+    if let Some(device) = explanation.main_device() {
         breakdown(&mut screen, explanation, device);
     }
     findings(&mut screen, "Findings", &explanation.findings, explanation, 1);

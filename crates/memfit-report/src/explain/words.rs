@@ -87,12 +87,6 @@ pub fn signed(change: Change) -> String {
     }
 }
 
-/// The device that the answer is about: the fullest GPU, or the host if there is none.
-pub fn main_device(explanation: &Explanation) -> Option<&DeviceExplanation> {
-    let rank = |device: &&DeviceExplanation| (device.device != Device::Host, device.total_bytes);
-    explanation.devices.iter().rev().max_by_key(rank)
-}
-
 /// The step at which growth fills the card, if that lies in the part of the run that went unseen.
 fn fills_at(explanation: &Explanation) -> Option<(u64, &Finding)> {
     let coverage = explanation.coverage.filter(|coverage| !coverage.whole_run)?;
@@ -108,7 +102,7 @@ pub fn headline(explanation: &Explanation) -> String {
     let shortage = explanation.host_shortage().map(|(needed, limit)| (Size(needed), Size(limit)));
     if judgement.verdict == Verdict::CannotRun {
         let peak =
-            main_device(explanation).map(|device| format!(" The peak is {}.", Size(device.total_bytes)));
+            explanation.main_device().map(|device| format!(" The peak is {}.", Size(device.total_bytes)));
         let ram = shortage
             .map(|(needed, limit)| format!(" It needs about {needed} of RAM, and the host has {limit}."));
         return first_line::cannot_run(&judgement)
@@ -117,7 +111,7 @@ pub fn headline(explanation: &Explanation) -> String {
     let doubts =
         first_line::doubts(&judgement).map_or(String::new(), |doubts| format!(" (provisional: {doubts})"));
     let card = explanation.card.as_ref().map_or("the card".to_owned(), |card| name(&card.name));
-    let fits_card = main_device(explanation).is_none_or(|device| device.fits != Some(false));
+    let fits_card = explanation.main_device().is_none_or(|device| device.fits != Some(false));
     if let Some((needed, limit)) = shortage.filter(|_| fits_card) {
         return format!(
             "Does not fit in the host's RAM{doubts}: it needs about {needed}, and the host has {limit}."
@@ -137,7 +131,7 @@ pub fn headline(explanation: &Explanation) -> String {
 
 fn peak(explanation: &Explanation, fits: bool, doubts: &str) -> String {
     let overflowing = explanation.devices.iter().find(|device| device.fits == Some(false));
-    let main = main_device(explanation);
+    let main = explanation.main_device();
     let Some(device) = main.filter(|it| it.fits == Some(false)).or(overflowing).or(main) else {
         return format!("No memory was allocated{doubts}.");
     };
@@ -174,7 +168,7 @@ pub fn is_still(explanation: &Explanation, device: &DeviceExplanation) -> bool {
 
 /// What the peak is mostly made of, and the best thing to do about it.
 pub fn lead(explanation: &Explanation) -> String {
-    let Some(device) = main_device(explanation) else { return String::new() };
+    let Some(device) = explanation.main_device() else { return String::new() };
     let tensors = device.peaks.peak_requested_bytes;
     let mut sentences = Vec::new();
     if let Some((largest, bytes)) = device.categories.iter().max_by_key(|(_, bytes)| *bytes)
@@ -216,7 +210,10 @@ pub fn moment(explanation: &Explanation, device: &DeviceExplanation) -> String {
         return "when the snapshot was taken".to_owned();
     }
     let peak = &device.peak;
-    let step = peak.step.map(|step| format!("step {step}"));
+    let step = peak.step.and_then(|step| match peak.phase.as_deref() {
+        Some("evaluation") => (step > 1).then(|| format!("after step {}", step - 1)),
+        _ => Some(format!("step {step}")),
+    });
     let place = place(peak.file.as_deref(), peak.line).map(|place| clip_start(file_name(&place), 48));
     let parts: Vec<_> = [step, peak.phase.as_deref().map(name), place].into_iter().flatten().collect();
     if parts.is_empty() { "at the peak".to_owned() } else { format!("at the peak ({})", parts.join(", ")) }

@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from .. import allocator
 from ..core import ending
-from ..core.users_code import LIBRARY, USER, frames
+from ..core.users_code import USER, line_to_show, origin
 from ..recorder import roles
 from ..recorder.garbage import without_collecting
 from ..recorder.holders import Node, Walk, roots
@@ -44,7 +44,7 @@ class Reasons:
         # By site: the step at which it first came, and the size of its largest input then.
         self._firsts: dict[int, tuple[int, int]] = {}
         self._first_trained: dict[int, bytes] = {}
-        self._call = self._backward = self._input = ""
+        self._call = self._backward = self._input = self._model = ""
 
     def note_call(self, root: Module, number: int, first_step: int, site: int, inputs: list[Tensor]) -> None:
         """Of a call that runs."""
@@ -53,7 +53,7 @@ class Reasons:
         step, first_size = self._firsts.setdefault(site, (self._follower.step_under_way, size))
         has_grown = largest is not None and size > first_size
         self._input = f"with an input of {' x '.join(map(str, largest.shape))}" if has_grown else ""  # type: ignore[union-attr]
-        self._call = self._backward = ""
+        self._call, self._backward, self._model = "", "", type(root).__name__
         if root.training and torch.is_grad_enabled():
             trained = bytes(weight.requires_grad for weight in root.parameters())
             if trained != self._first_trained.setdefault(number, trained):
@@ -74,7 +74,7 @@ class Reasons:
 
     def _note_line(self) -> None:
         """The backward pass has a thread of its own, with none of the job's lines."""
-        frame = next(frames(USER), None) or next(frames(LIBRARY), None)
+        frame = line_to_show()
         if frame is not None:
             self._line = (os.path.abspath(frame.f_code.co_filename), frame.f_lineno)
 
@@ -91,12 +91,15 @@ class Reasons:
             f"with sample {sample['index']:,}, which has {sample['size']}" if sample else self._input,
             f"with what has piled up in `{pile.holder}`" if is_piled else "",
         ]
+        why = ", ".join(filter(None, reasons)) or follower.usual_reason
+        # A line of an installed tool says little of what runs there.
+        names_model = self._model and self._line[0] and origin(self._line[0]) != USER
         return {
             "step": follower.step_under_way + self.steps_carried,
             "phase": follower.phase,
             "file": self._line[0],
             "line": self._line[1],
-            "why": ", ".join(filter(None, reasons)) or follower.usual_reason,
+            "why": f"in `{self._model}`, {why}" if names_model else why,
             "sample": sample,
         }
 

@@ -13,7 +13,8 @@ RECORDS_FILE = "records.jsonl"
 # Kept here as well as in the environment, which the job is free to clear.
 _folder = os.environ.get(FOLDER_VARIABLE)
 _settings: dict[str, Any] = {}
-_sent: set[tuple[str, object]] = set()
+# What is said once, by its key. A warm parent's imports are also those of its trials, which repeat it.
+_sent: dict[tuple[str, object], tuple[str, dict[str, Any]]] = {}
 _connect_callbacks: list[Callable[[], None]] = []
 
 
@@ -24,7 +25,8 @@ def connect(folder: str) -> None:
     with open(path("settings.json"), encoding="utf-8") as file:
         _settings.clear()
         _settings.update(json.load(file))
-    _sent.clear()
+    for kind, fields in _sent.values():
+        send(kind, **fields)
     for callback in _connect_callbacks:
         callback()
 
@@ -56,13 +58,16 @@ def send(kind: str, **fields: Any) -> None:
 
 
 def send_once(kind: str, **fields: Any) -> None:
-    if (kind, repr(fields)) not in _sent:
-        _sent.add((kind, repr(fields)))
-        send(kind, **fields)
+    _send_first((kind, repr(fields)), kind, fields)
 
 
 def caveat(code: str, **details: object) -> None:
     """Tells the user what this answer could not see, once. The words are in the crate memfit-protocol."""
-    if (code, details.get("library")) not in _sent:
-        _sent.add((code, details.get("library")))
-        send("caveat", code=code, details={name: str(value) for name, value in details.items()})
+    words = {name: str(value) for name, value in details.items()}
+    _send_first((code, details.get("library")), "caveat", {"code": code, "details": words})
+
+
+def _send_first(key: tuple[str, object], kind: str, fields: dict[str, Any]) -> None:
+    if key not in _sent:
+        _sent[key] = kind, fields
+        send(kind, **fields)

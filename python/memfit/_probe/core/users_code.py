@@ -5,13 +5,16 @@ from __future__ import annotations
 import ctypes
 import functools
 import inspect
+import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_STARTED_IN = os.getcwd() + os.sep
 _TYPED_IN = ("<string>", "<stdin>", "<ipython-input", "<python-input")
 
 USER, LIBRARY, PLUMBING, OWN = range(4)
@@ -99,7 +102,30 @@ def rebind(frame: FrameType, name: str, value: object) -> None:
 
 def place(frame: FrameType) -> str:
     """Such as `train.py:12`. An installed file keeps its package."""
-    return f"{frame.f_code.co_filename.rpartition('-packages/')[2]}:{frame.f_lineno}"
+    file = frame.f_code.co_filename.rpartition("-packages/")[2]
+    return f"{file.removeprefix(_STARTED_IN)}:{frame.f_lineno}"
+
+
+def line_to_show() -> FrameType | None:
+    """The user's innermost line. An installed tool has none, or only a call of its `main`, and then it is the tool's."""
+    stack = list(frames(USER, LIBRARY))
+    is_typed_in = bool(stack) and stack[-1].f_code.co_filename == "<string>"
+    stack = [it for it in stack if is_typed_in or it.f_code.co_filename != "<string>"]
+    if len(stack) > 1 and origin(stack[-2].f_code.co_filename) == LIBRARY:
+        script, callee = stack[-1].f_code, stack[-2].f_code
+        is_command = re.search(r"/bin/[^./]+$", script.co_filename)
+        if (
+            origin(script.co_filename) == USER
+            and script.co_name == "<module>"
+            and (is_command or callee.co_name.endswith("main"))
+        ):
+            stack.pop()
+    of_user = (it for it in stack if origin(it.f_code.co_filename) == USER)
+    return next(itertools.chain(of_user, (it for it in stack if _package(it) == _package(stack[-1]))), None)
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_code.co_filename.rpartition("-packages/")[2].partition("/")[0]
 
 
 def current_place() -> str:

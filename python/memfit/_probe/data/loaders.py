@@ -21,6 +21,7 @@ from torch.utils.data import (
 from .. import events
 from ..core import channel, patches
 from ..core.users_code import USER
+from ..samples import counts, stretch
 from ..tensors import tensors_within
 from ..trial import loops, seeds
 from ..trial.passes import length
@@ -90,7 +91,7 @@ class Loaders(events.Listener):
         self.follower.charge(2 * samples + size / _BYTES_PER_UNIT, False)
 
     def make_iterator(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
-        count = length(loader.dataset)
+        count = stretch.present(loader.dataset) or length(loader.dataset)
         if (
             isinstance(loader.dataset, (IterableDataset, MapDataPipe))
             or loader.batch_sampler is None
@@ -133,6 +134,9 @@ class Loaders(events.Listener):
                 is_stacked = loader.collate_fn is default_collate and (loader.batch_size or 0) > 1
                 found = None if is_stacked and first.is_all_tensors else self._surveyor.survey(reader, first)
                 feed = Feed(reader, first, found, self.trims)
+                # One sample cannot show that they are alike.
+                if found is not None and (found.columns or counts.fewest_present == 1):
+                    counts.note_unequal_sizes()
         self._feeds[key] = (_reference(reader.dataset, keeps=feed is not None), feed)
         if len(self._feeds) > _MOST_FEEDS:
             self._retire(next(iter(self._feeds)))
@@ -156,12 +160,12 @@ class Loaders(events.Listener):
         """The samples that were seen, and all that there are. Says what the others could change."""
         for key in list(self._feeds):
             self._retire(key)
-        counts = list(self._counts.values())
-        seen, total = sum(count[0] for count in counts), sum(count[1] for count in counts)
-        partial = [count for count in counts if count[2] or (count[0] < count[1] and not saw_whole_run)]
-        if any(not count[3] for count in partial):
+        feeds = list(self._counts.values())
+        seen, total = sum(it[0] for it in feeds), sum(it[1] for it in feeds)
+        partial = [it for it in feeds if it[2] or (it[0] < it[1] and not saw_whole_run)]
+        if any(not it[3] for it in partial):
             channel.caveat("data-unseen", seen=f"{seen:,}", total=f"{total:,}")
-        if draws := sum(count[4] for count in counts):
+        if draws := sum(it[4] for it in feeds):
             channel.caveat("random-sizes", draws=f"{draws:,}")
         return seen + self._streamed or None, None if self._streamed else total or None
 
@@ -188,7 +192,7 @@ class _Fetcher:
         # A loader may go from one epoch to the next with the same iterator.
         feed = loaders.feed(self._reader, self._loader, is_new_pass=self._fetched > 0 and not position)
         self._fetched += 1
-        indices = _plain(indices, self._reader.count) or indices
+        indices = _plain(indices, self._reader) or indices
         if feed is None or type(indices) is not list or type(indices[0]) is not int:
             loaders.follower.charge(len(indices) * (feed.look.cost if feed else 1), False)
             return self._reader.batch(indices)
@@ -280,13 +284,15 @@ class _Fetcher:
             # Looking would use it up.
             return []
         most = min(self._batches, _MOST_INDICES // (self._loader.batch_size or 1) + 1)
-        return [_plain(batch, self._reader.count) for batch in itertools.islice(sampler, most)]
+        return [_plain(batch, self._reader) for batch in itertools.islice(sampler, most)]
 
 
-def _plain(indices: Any, count: int) -> list[int]:
-    """Empty unless they are all places in the data set."""
+def _plain(indices: Any, reader: Reader) -> list[int]:
+    """Empty unless they are all places in the data set. A repeated sample is known by its real place."""
     try:
         numbers = list(map(operator.index, indices))
     except TypeError:
         return []
-    return numbers if numbers and min(numbers) >= 0 and max(numbers) < count else []
+    if not numbers or min(numbers) < 0 or max(numbers) >= reader.length:
+        return []
+    return numbers if reader.length == reader.count else [number % reader.count for number in numbers]

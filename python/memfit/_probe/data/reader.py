@@ -15,6 +15,7 @@ from ..calls.reach import Reach
 from ..core.calls import Count
 from ..outline import CannotRebuild, Outline, rebuild
 from ..trial import seeds
+from ..trial.passes import length
 
 _CALLS_PER_UNIT = 20
 _BYTES_PER_UNIT = 20_000
@@ -28,7 +29,8 @@ class Reader:
     """A *draw* is a sample with one outcome of its random changes: its index plus a multiple of the count."""
 
     def __init__(self, loader: DataLoader[Any], count: int) -> None:
-        self.dataset, self.count = loader.dataset, count
+        # With `--samples`, the data set is longer than its `count` of real samples.
+        self.dataset, self.count, self.length = loader.dataset, count, max(length(loader.dataset) or 0, count)
         self._collate, self._start = loader.collate_fn, loader.worker_init_fn
         self._collates_one = True
         self._worker = None

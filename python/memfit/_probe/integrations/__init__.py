@@ -13,6 +13,7 @@ from ..core.stepping_aside import stepping_aside
 
 # The module to wait for, the function here that hooks it, and what the hook does.
 _IN_EVERY_RUN = (
+    ("os", "terminal.lend_size", "gives the terminal's size"),
     ("huggingface_hub.hf_api", "huggingface_hub.skip_uploads", "skips uploads"),
     ("requests", "huggingface_hub.screen_requests", "blocks changes to the Hub"),
     ("httpx", "huggingface_hub.screen_requests", "blocks changes to the Hub"),
@@ -32,6 +33,7 @@ _IN_EVERY_RUN = (
     ("ultralytics.utils.torch_utils", "ultralytics.never_stop_early", "turns early stopping off"),
 )
 _WITHOUT_WEIGHTS = (
+    ("torch", "hollow_torch_hub.leave_weights_out", "leaves weights out"),
     ("huggingface_hub.file_download", "hollow_hub.link_downloads", "leaves weights out"),
     ("requests", "hollow_hub.answer_requests", "leaves weights out"),
     ("httpx", "hollow_hub.answer_requests", "leaves weights out"),
@@ -41,7 +43,15 @@ _WITHOUT_WEIGHTS = (
     ("transformers.tokenization_utils_base", "hollow_tokenizer.stand_in", "stands in for a tokenizer"),
     ("transformers.models.auto.tokenization_auto", "hollow_tokenizer.stand_in", "stands in for a tokenizer"),
 )
+_WITH_SAMPLES = (
+    ("torch", "..samples.stretch.install", "repeats samples"),
+    ("datasets", "..samples.arrow.install", "repeats samples"),
+    ("torchvision.datasets", "..samples.pictures.for_torchvision", "makes up pictures"),
+    ("timm.data.dataset", "..samples.pictures.for_timm", "makes up pictures"),
+)
 _ON_THE_NULL_GPU = (
+    ("torch.utils.cpp_extension", "fallbacks.note_failed_builds", "notices a failed build"),
+    ("onnxruntime", "fallbacks.note_onnx_on_the_cpu", "notices a fallback to the CPU"),
     ("torch.distributed.launcher.api", "torchrun.replace_agent", "runs one rank"),
     ("accelerate.commands.launch", "accelerate.give_devices", "counts the ranks"),
     (
@@ -91,6 +101,7 @@ def install() -> None:
     hooks = [
         *(_WITHOUT_WEIGHTS if channel.setting("no_weights") else ()),
         *_IN_EVERY_RUN,
+        *(_WITH_SAMPLES if channel.setting("elsewhere")["samples"] else ()),
         *(_ON_THE_NULL_GPU if channel.setting("null_gpu") else ()),
         *(_WITH_VALUES if gives_values() else ()),
     ]
@@ -99,6 +110,6 @@ def install() -> None:
 
 
 def _attach(name: str, hook: str, purpose: str, module: ModuleType) -> None:
-    file, _, function = hook.partition(".")
+    file, _, function = hook.rpartition(".")
     with stepping_aside(name, purpose):
-        getattr(importlib.import_module(f".{file}", __name__), function)(module)
+        getattr(importlib.import_module(file if "." in file else f".{file}", __name__), function)(module)

@@ -17,6 +17,7 @@ from ..calls import shortcuts
 from ..calls.listener import Calls
 from ..core import channel, ending, native
 from ..core.patches import wrap
+from ..core.users_code import LIBRARY, frames
 from ..learning import pace
 from ..tensors import tensors_within
 from . import requests, standing
@@ -59,6 +60,13 @@ def install() -> None:
     # A warm parent installs the hooks before it knows its trials.
     channel.on_connect(cycle.begin)
     allocator.when_cuda_starts(cycle.on_cuda_start)
+
+
+def _is_a_librarys_check() -> bool:
+    """Some try a backward pass on the CPU as they are imported."""
+    return not allocator.peak_bytes() and any(
+        it.f_code.co_name == "<module>" for it in frames(LIBRARY) if it.f_globals["__name__"] != "__main__"
+    )
 
 
 class Cycle(events.Listener):
@@ -118,7 +126,7 @@ class Cycle(events.Listener):
         self._end_phase()
 
     def before_backward(self, is_nested: bool) -> None:
-        if not is_nested:
+        if not (is_nested or _is_a_librarys_check()):
             self._end_phase()
             if self.follower.has_trained_enough(False):
                 ending.stop()

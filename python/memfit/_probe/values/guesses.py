@@ -30,6 +30,8 @@ _LOGICAL = {"all", "any", "copy_", "fill_"}
 # Special tokens lie at both ends of a vocabulary. No small multiple of this is near a whole number,
 # so a choice stays clear of them when beam search lays several vocabularies end to end.
 _FIRST_CHOICE = 0.382
+# More maxima than this are a model's scores, and no summary of a tensor.
+_FEW = 64
 _THRESHOLD = object()
 # The fraction of a right prediction that earlier batches were owed.
 _hits_owed = 0.0
@@ -130,6 +132,16 @@ def doubt(output: Any) -> None:
             and memory.trust(tensor) == REAL
         ):
             memory.set_trust(tensor, GUESSED)
+
+
+def give_a_range(source: Tensor, largest: Tensor) -> None:
+    """Guesses are all 0, but scripts divide by their range, so their maximum is 1."""
+    is_summary = 0 < largest.numel() <= _FEW and largest.numel() < source.numel()
+    if is_summary and source.is_floating_point() and memory.trust(largest) != REAL:
+        with memory.cpu_only():
+            is_flat = source.numel() > limits.SMALL or not memory.view(source).any()
+        if is_flat:
+            _fill_small(largest, 1)
 
 
 def note_threshold(call: Call, result: Tensor) -> None:

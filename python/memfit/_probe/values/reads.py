@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import events
-from ..core import patches
+from ..core import crash, patches
 from ..core.users_code import LIBRARY, PLUMBING, USER, frames, origin
 from . import memory, storages
 from .operators import Call, Operator, tensors_in
@@ -91,7 +91,10 @@ def note(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], resu
         by_own_lines += operator.is_read and any(map(may_be_of_a_batch, call.reads)) and is_by_own_lines()
         if trace is not None:
             trace.add(call, result)
-    elif trace is not None:
+        return
+    if operator.is_read:
+        crash.note_guess()
+    if trace is not None:
         trace.forget(call.written(result))
 
 

@@ -240,6 +240,8 @@ def _copy(call: Call) -> Any:
         _note_count_read(call, source)
         if isinstance(source, Tensor) and reads.is_real(source):
             reads.note_download()
+        elif isinstance(source, Tensor) and source.is_cuda:
+            crash.note_guess()
     is_upload = isinstance(source, Tensor) and source.is_cpu and target.is_cuda
     if not (is_upload and 0 < target.numel() <= limits.SMALL and source.dtype is target.dtype):
         return run(call)
@@ -274,6 +276,13 @@ def _unscale(call: Call) -> None:
         _store(gradient, None, GUESSED)
 
 
+def _largest(call: Call) -> Any:
+    result = run(call)
+    outputs = tensors_in(result)
+    guesses.give_a_range(call.reads[0], outputs[-1 if call.operator.name == "aminmax" else 0])
+    return result
+
+
 def _item(call: Call) -> Any:
     if storages.debts:
         memory.catch_up(call.args[0])
@@ -291,11 +300,14 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "_unique": _unique,
     "_unique2": _unique,
     "all": _all_or_any,
+    "amax": _largest,
+    "aminmax": _largest,
     "any": _all_or_any,
     "bincount": _counted,
     "copy_": _copy,
     "fill_": _fill,
     "isin": _isin,
+    "max": _largest,
     "mode": _mode,
     "mul_": _scale,
     "nms": _nms,

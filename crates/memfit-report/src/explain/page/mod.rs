@@ -56,7 +56,7 @@ fn document(subject: &str, tone: &str, headline: &str, lead: &str, body: &str, c
 
 pub fn report(report: &Report) -> String {
     let explanation = report.explanation;
-    let main = words::main_device(explanation);
+    let main = explanation.main_device();
     let mut body = String::new();
     let (tone, headline, lead) = if let Some(against) = report.against {
         body += &changes::sections(against.comparison, explanation);
