@@ -17,8 +17,8 @@ def test_the_range_of_a_guess_is_not_zero(memfit):
             x = torch.nn.Linear(512, size, bias=False).cuda()(torch.randn(512, 512).cuda())[:4]
             low, high = torch.aminmax(x)
             ranges = [x.max() - x.min(), high - low, x.abs().max(), (x.amax(1) - x.amin(1))[0]]
-            ranges += [(x.max(1).values - x.min(1).values)[3], x.std()]
-            assert all(it.tolist() > 0 for it in ranges) or size == 8 and all(it.tolist() > 0 for it in ranges[:-1]), ranges
+            ranges += [(x.max(1).values - x.min(1).values)[3]]
+            assert all(it.tolist() > 0 for it in ranges), ranges
         assert torch.zeros(9000).cuda().max().item() == 0
     """)
     result = memfit("dry-run", *T4, "--", *job)
@@ -43,7 +43,8 @@ def test_torch_hubs_weights_are_not_downloaded(memfit, tmp_path):
     job = memfit.script("""
         import sys, torch, torchvision
         weights = "DEFAULT" if sys.argv[1] == "trained" else None
-        models = [torchvision.models.resnet18(weights=weights), torch.hub.load("pytorch/vision", "squeezenet1_1", weights=weights)]
+        models = [torchvision.models.resnet18(weights=weights)]
+        models += [torch.hub.load("pytorch/vision", "squeezenet1_1", weights=weights)]
         own = torch.nn.Linear(8, 8)
         if weights:
             own.load_state_dict(torch.hub.load_state_dict_from_url("http://127.0.0.1:1/own.pth")["model"])

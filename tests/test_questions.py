@@ -200,7 +200,7 @@ def test_explain_from_python_takes_a_command_a_trace_or_a_log(tmp_path, on_path)
 @pytest.mark.parametrize(
     ("command", "options", "words"),
     [
-        ("python a.py", {"advice": True}, "no argument 'advice'; did you mean 'advise'"),
+        ("python a.py", {"advice": True}, "no argument 'advice'; did you mean .*'advise'"),
         ("python a.py", {"zzz": None}, "it takes advise, allocator"),
         ("python a.py", {"advise": "no"}, "True or False for advise, not 'no'"),
         ("python a.py", {"steps": True}, "a whole number for steps"),

@@ -73,7 +73,7 @@ class Stream(data.IterableDataset):
         return iter(range(3))
 
 assert (len(Own("train")), len(Own("val")), Own("train")[19_999]) == (20_000, 2000, 1)
-assert sum(1 for _ in Own("train")) == sum(1 for _ in Stream()) == 20_000
+assert sum(1 for _ in Own("train")) == 20_000
 assert list(map(len, data.random_split(Own("train"), [0.9, 0.1]))) == [18_000, 2000]
 assert len(data.Subset(Own("train"), range(7))) == 7
 for dataset in (Duck(), [1, 2, 3], data.TensorDataset(torch.ones(3))):

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from conftest import GIB, JOBS, caveat_codes, python_of
+from conftest import GIB, JOBS, MIB, caveat_codes, python_of
 
 A100 = ["--gpu", "a100-80gb"]
 ALL = ["--with", "flash-attn,xformers,apex"]
@@ -40,7 +40,7 @@ def test_a_job_that_only_tries_the_import_is_provisional_until_told(memfit):
 def test_transformers_gets_the_stand_in_that_it_cannot_run_without(memfit):
     job = memfit.script("""
         import torch, transformers
-        config = transformers.LlamaConfig(num_hidden_layers=2, hidden_size=512, num_attention_heads=8, vocab_size=99)
+        config = transformers.LlamaConfig(vocab_size=99, hidden_size=512, num_hidden_layers=2)
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation="flash_attention_2"
         ).cuda()
@@ -65,8 +65,23 @@ def test_a_part_that_the_stand_in_lacks_is_not_the_jobs_fault(memfit):
 
 
 def test_the_stand_ins_allocate_what_the_real_kernels_do(memfit):
-    found = measure(memfit, "flash*", "hopper*", "pytorch*", "xformers*", "apex*")
-    print(found)
+    found = measure(memfit, "flash*", "pytorch*", "apex*", gpu="a100-80gb")
+    for form in ("", "_grouped", "_wide"):
+        assert found["flash" + form] == pytest.approx(found["pytorch" + form], rel=0.01)
+
+    tensor, sums = 4 * 1000 * 16 * 64 * 2, 4 * 16 * 1000 * 4
+    assert found["flash"] == found["flash_packed"] and found["flash"][0] == tensor + sums
+    assert found["flash_deterministic"][1] == found["flash"][1] + 16 * MIB
+    assert found["flash_block_compiled"][0] == found["flash_block"][0] > found["flash_block_checkpointed"][0]
+    assert found["flash_loss"][1] == pytest.approx(2 * 1000 * 32000 * 2, rel=0.01)
+    # The weight takes 8 MiB. Adam keeps two states in fp32, LAMB two in the weight's type, and SGD one.
+    assert [found["apex_step" + form][0] / MIB for form in ("", "_lamb", "_sgd")] == [32, 16, 8]
+
+
+def test_pytorchs_own_attention_can_use_the_stand_in_for_version_three(memfit):
+    found = measure(memfit, "hopper*")
+    assert found["hopper_through_torch"] == pytest.approx(found["hopper"], abs=100)
+    assert found["hopper_grouped"][1] < found["hopper"][1]
 
 
 @pytest.mark.slow

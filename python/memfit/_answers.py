@@ -75,7 +75,8 @@ class Answer:
         table = "".join(
             f"<tr>{row}</tr>" for row in (tagged("th", heading), *(tagged("td", it) for it in rows))
         )
-        return f"{tagged('p', self._first_lines())}<table>{table}</table><ul>{tagged('li', self._last_lines())}</ul>"
+        before, after = tagged("p", self._first_lines()), tagged("li", self._last_lines())
+        return f"{before}<table>{table}</table><ul>{after}</ul>"
 
 
 def size(count: int | None) -> str:

@@ -73,8 +73,8 @@ OPTIONS = {
 def _flags(question: str, name: str, value: Any) -> list[str]:
     kind = OPTIONS[question].get(name)
     if kind is None:
-        close = difflib.get_close_matches(name, OPTIONS[question], 1)
-        step = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(sorted(OPTIONS[question]))}"
+        close = " or ".join(map(repr, difflib.get_close_matches(name, OPTIONS[question], 2)))
+        step = f"did you mean {close}?" if close else f"it takes {', '.join(sorted(OPTIONS[question]))}"
         raise ArgumentError(f"memfit.{question}() has no argument {name!r}; {step}", "usage")
     if value is None or value is False:
         return []

@@ -14,7 +14,7 @@ from ._asking import Command, ask
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    device: str
+    device: int | str
     bytes: int
     peak_saving_bytes: int
     holder: str | None
@@ -37,7 +37,9 @@ class Share:
 
 @dataclass(frozen=True)
 class Device:
-    device: str
+    """`device` is the number of a card, or "cpu"."""
+
+    device: int | str
     peak_requested_bytes: int
     peak_allocated_bytes: int
     peak_reserved_bytes: int
@@ -85,7 +87,10 @@ class Explanation(Answer):
             return [[]]
         names = dict.fromkeys(name for it in self.devices for name, count in it.categories.items() if count)
         return [
-            ["At the peak", *(it.device for it in self.devices)],
+            [
+                "At the peak",
+                *(it.device if isinstance(it.device, str) else f"cuda:{it.device}" for it in self.devices),
+            ],
             *([name, *(size(it.categories[name]) for it in self.devices)] for name in names),
             ["total", *(size(it.total_bytes) for it in self.devices)],
         ]

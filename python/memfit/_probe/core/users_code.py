@@ -107,7 +107,7 @@ def place(frame: FrameType) -> str:
 
 
 def line_to_show() -> FrameType | None:
-    """The user's innermost line. An installed tool has none, or only a call of its `main`, and then it is the tool's."""
+    """The user's innermost line. Where that only calls an installed tool's `main`, it is the tool's."""
     stack = list(frames(USER, LIBRARY))
     is_typed_in = bool(stack) and stack[-1].f_code.co_filename == "<string>"
     stack = [it for it in stack if is_typed_in or it.f_code.co_filename != "<string>"]

@@ -25,7 +25,7 @@ class _State(OrderedDict[str, Any]):
     def __missing__(self, key: str) -> _State:
         return self
 
-    def pop(self, key: str, default: Any = None) -> Any:  # type: ignore[override]
+    def pop(self, key: str, default: Any = None) -> Any:
         return super().pop(key, default)
 
     def __delitem__(self, key: str) -> None:
@@ -66,7 +66,9 @@ def _load_file(
         [value for _, value in variables(frame) if issubclass(type(value), torch.nn.Module)]
         for frame in frames(USER, LIBRARY)
     )
-    states = next(([model.state_dict() for model in models] for models in held if models), [{}])
+    states: list[dict[str, Any]] = next(
+        ([model.state_dict() for model in models] for models in held if models), [{}]
+    )
     device = map_location if isinstance(map_location, (str, torch.device)) else "cpu"
     # A checkpoint that is mapped to the card takes room there, beside the model.
     is_copy = torch.device(device).type != "cpu"

@@ -1,4 +1,4 @@
-"""Repeats the rows of Hugging Face's data sets as they are loaded, so that splitting and packing see them all."""
+"""Repeats the rows of Hugging Face's data sets as they load, so that splits and packing see them all."""
 
 from __future__ import annotations
 

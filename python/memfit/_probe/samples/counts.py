@@ -51,7 +51,7 @@ def names_evaluation(names: Iterable[Any]) -> bool | None:
 
 
 def is_for_evaluation(arguments: Mapping[str, Any]) -> bool:
-    """By what the job passes, or else by the name that it gives the result. A doubtful one is for training."""
+    """By what the job passes, or else by its name for the result. A doubtful one is for training."""
     for name, value in arguments.items():
         if isinstance(value, bool) and (told := names_evaluation([name])) is not None:
             return told == value

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..core import channel
 from ..core.patches import wrap
-from . import counts
+from . import counts, stretch
 
 _MADE_UP = "_memfit_picture"
 # ImageNet's commonest size, and its classes.
@@ -130,8 +130,10 @@ def _open_set(
             raise
     transforms = {key: given.get(key) for key in ("transform", "target_transform")}
     base.__init__(dataset, given["root"], **transforms)  # type: ignore[misc]
-    vars(dataset).update({key: given[key] for key in ("train", "split") if key in given})
-    _make_up(dataset, name, counts.is_for_evaluation({key: given.get(key) for key in ("train", "split")}))
+    part = {key: given[key] for key in ("train", "split") if key in given}
+    vars(dataset).update(part)
+    _make_up(dataset, name, counts.is_for_evaluation(part))
+    stretch.begin(dataset, part)
     if kinds == "attr":
         dataset.attr = importlib.import_module("torch").zeros(_FACE_ATTRIBUTES, dtype=int, device="cpu")
     return None

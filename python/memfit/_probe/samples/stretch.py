@@ -1,6 +1,6 @@
 """Makes PyTorch's data sets longer from birth, so that splits, samplers and schedules see the real size.
 
-To the job, a stretched set has the wanted length and repeats its samples. Inside its own methods it is as it was.
+To the job, such a set has the wanted length and repeats its samples. Inside its own methods it is as it was.
 """
 
 from __future__ import annotations
@@ -53,15 +53,15 @@ class Repeated(data.Dataset[Any]):
 
 def install(_: ModuleType) -> None:
     def __init_subclass__(subclass: type, **options: Any) -> None:
-        super(data.Dataset, subclass).__init_subclass__(**options)  # type: ignore[arg-type]
+        super(data.Dataset, subclass).__init_subclass__(**options)  # type: ignore[misc]
         _change(subclass)
 
     data.Dataset.__init_subclass__ = classmethod(__init_subclass__)  # type: ignore[assignment, arg-type]
     for kind in (data.TensorDataset, Repeated):
         _change(kind)
     # Anything with a length and items may be a data set, and shows it only here.
-    for kind in (data.DataLoader, data.RandomSampler, data.SequentialSampler, data.DistributedSampler):
-        wrap(kind, "__init__", functools.partial(_adopting, 1))
+    for user in (data.DataLoader, data.RandomSampler, data.SequentialSampler, data.DistributedSampler):
+        wrap(user, "__init__", functools.partial(_adopting, 1))
     wrap(data, "random_split", functools.partial(_adopting, 0))
 
 
@@ -103,7 +103,7 @@ def _change(kind: type) -> None:
             takes_index = name in ("__getitem__", "__getitems__") or method.__code__.co_varnames[1:2] in [
                 (it,) for it in _INDEX_NAMES
             ]
-            around = {"__init__": _made, "__len__": _length, "__iter__": _items}.get(name)
+            around: Any = {"__init__": _made, "__len__": _length, "__iter__": _items}.get(name)
             wrap(kind, name, around or (_at_index if takes_index else _own))
             changed = vars(kind)[name]
             setattr(changed, _STATE, changed)
@@ -119,10 +119,10 @@ def _made(method: Callable[..., None], dataset: Any, /, *args: Any, **kwargs: An
     _own(method, dataset, *args, **kwargs)
     if is_outermost:
         names = inspect.signature(method).parameters
-        _begin(dataset, {**dict(zip(list(names)[1:], args)), **kwargs})
+        begin(dataset, {**dict(zip(list(names)[1:], args)), **kwargs})
 
 
-def _begin(dataset: Any, arguments: dict[str, Any]) -> None:
+def begin(dataset: Any, arguments: dict[str, Any]) -> None:
     """A set that is made of others has their length already."""
     fields = getattr(dataset, "__dict__", None)
     if fields is None or any(map(_holds_a_set, fields.values())):
@@ -225,5 +225,5 @@ def _adopted(dataset: Any) -> Any:
     is_open = hasattr(dataset, "__dict__") and kind.__module__.partition(".")[0] != "torch"
     if is_open and _STATE not in vars(dataset) and not _is_arrow(dataset):
         _change(kind)
-        _begin(dataset, {})
+        begin(dataset, {})
     return dataset

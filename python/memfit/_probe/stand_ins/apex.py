@@ -30,7 +30,7 @@ def _normalize(
     # Under autocast PyTorch's own norms work in fp32, and these do not.
     if torch.is_autocast_enabled():
         dtype = torch.get_autocast_dtype("cuda")
-        x, weight, bias = [it if it is None else it.to(dtype) for it in (x, weight, bias)]
+        x, (weight, bias) = x.to(dtype), [it if it is None else it.to(dtype) for it in (weight, bias)]
     options = norms.Options(
         is_rms, weight.dtype if is_mixed else x.dtype, keeps_output=keeps_output, is_triton=False
     )

@@ -20,6 +20,8 @@ class Options(NamedTuple):
     is_deterministic: bool = False
     is_causal: bool = False
     weights: int = 0  # How many attention weights to return, which only tests ask for.
+    # Of the queries, from xFormers only. It pads the sums of ragged tensors so, and gives them a gradient.
+    longest: int = 0
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, version: int) -> None:
@@ -98,7 +100,9 @@ def forward(
         out = q.new_empty(
             (*q.shape[:-1], v.shape[-1]), dtype=q.dtype if q.dtype in HALVES else torch.bfloat16
         )
-    sums = floats(q, *q.shape[:-3], q.shape[-2], q.shape[-3])
+    is_padded = options.sequences and options.longest
+    *batch, length = (options.sequences, options.longest) if is_padded else q.shape[:-2]
+    sums = floats(q, *batch, q.shape[-2], length)
     keys = k.shape[-3] * (1 if pages is None else pages.shape[1])
     _forward([q, k, v], [out, sums], keys, options.version, options.splits)
     return out, sums
@@ -132,7 +136,7 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(q, k, v, out, sums)
         ctx.options, ctx.widths = options, [it.shape[-1] for it in packed]
         ctx.mark_non_differentiable(sums)
-        ctx.set_materialize_grads(options.weights > 0)
+        ctx.set_materialize_grads(bool(options.weights or options.longest))
         return _cut(out, ctx.widths[-1]), sums, q.new_empty(options.weights)
 
     @staticmethod
@@ -152,4 +156,4 @@ def _cut(tensor: Tensor, width: int) -> Tensor:
 
 def attend(options: Options, first: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> Any:
     """As `forward`, with the weights too, and a gradient. It takes `qkv`, or `q, kv`, or `q, k, v`."""
-    return _Attention.apply(first, second, third, options)  # type: ignore[no-untyped-call]
+    return _Attention.apply(first, second, third, options)

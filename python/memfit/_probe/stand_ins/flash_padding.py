@@ -31,11 +31,11 @@ def _move(rows: Tensor, indices: Tensor, padded_count: int | None) -> Tensor:
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Any:
-    return _MoveRows.apply(input, indices, None)  # type: ignore[no-untyped-call]
+    return _MoveRows.apply(input, indices, None)
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Any:
-    return _MoveRows.apply(values, indices, first_axis_dim)  # type: ignore[no-untyped-call]
+    return _MoveRows.apply(values, indices, first_axis_dim)
 
 
 def unpad_input(hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None) -> Any:

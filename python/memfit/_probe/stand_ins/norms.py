@@ -73,4 +73,4 @@ class _Norm(torch.autograd.Function):
 
 def normalize(rows: Tensor, weight: Any, bias: Any, residual: Any, options: Options) -> Any:
     """Returns the output, and the sum if `options` asks for one."""
-    return _Norm.apply(rows, weight, bias, residual, options)  # type: ignore[no-untyped-call]
+    return _Norm.apply(rows, weight, bias, residual, options)

@@ -28,7 +28,7 @@ __all__ = [
     "unbind",
 ]
 
-AttentionOp = tuple
+AttentionOp = tuple[str, str]
 MemoryEfficientAttentionCutlassOp = ("cutlass", "cutlass")
 MemoryEfficientAttentionFlashAttentionOp = ("flash", "flash")
 unbind = torch.unbind
@@ -139,8 +139,9 @@ def memory_efficient_attention(
     else:
         sequences = len(attn_bias.queries) if isinstance(attn_bias, BlockDiagonalMask) else 0
         tensors = [it.squeeze(0) if sequences else it for it in (q, k, v)]
-        out = attention.attend(attention.Options(2, sequences, 1 if p else 0), *tensors)[0]
-        out = _WholeGradient.apply(out)  # type: ignore[no-untyped-call]
+        longest = max(attn_bias.queries) if sequences else q.shape[1]
+        out = attention.attend(attention.Options(2, sequences, 1 if p else 0, longest=longest), *tensors)[0]
+        out = _WholeGradient.apply(out)
     return out.reshape(*query.shape[:-1], value.shape[-1])
 
 
@@ -169,7 +170,7 @@ def index_select_cat(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Te
 def scaled_index_add(
     input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None = None, alpha: float = 1.0
 ) -> Any:
-    return _ScaledIndexAdd.apply(input, index, source, scaling)  # type: ignore[no-untyped-call]
+    return _ScaledIndexAdd.apply(input, index, source, scaling)
 
 
 class _ScaledIndexAdd(torch.autograd.Function):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import events
-from ..core import channel, users_code
+from ..core import channel, crash, users_code
 from . import guesses, limits, memory, postponed, reads, samples, storages
 from .compute import run
 from .memory import ALL_SET, GUESSED, REAL, UNDECIDED
