@@ -98,7 +98,7 @@ torch.ones(1).cuda()
         (
             "rows = [torch.ones(size, 8) for size in (4, 9, 6)]\n"
             "train(rows, 16, collate_fn=lambda it: [torch.nn.utils.rnn.pad_sequence(it, True).view(-1, 8)])",
-            "data-unseen",
+            "samples-differ",
         ),
         ("torch.ones(5).cuda()", "samples-unused"),
     ],
@@ -127,3 +127,10 @@ def test_hugging_faces_data_sets_are_repeated(memfit, tmp_path):
 def test_a_wrong_count_is_refused(memfit, count):
     error = memfit.json("fit", *T4, "--samples", count, "--", sys.executable, code=2)["error"]
     assert "the size of the training set" in error["message"]
+
+
+@pytest.mark.quick
+def test_a_projects_own_module_named_datasets_is_left_alone(memfit, tmp_path):
+    (tmp_path / "datasets.py").write_text("")
+    result = memfit("dry-run", *T4, "--samples", 10, "--", *memfit.script("import datasets"))
+    assert result.returncode == 0 and "hook" not in result.stderr

@@ -159,3 +159,20 @@ def test_a_job_that_catches_exceptions_and_trains_gets_its_answer(memfit):
     job = SWALLOWS.format("step.calls = getattr(step, 'calls', 0) + 1", "if step.calls % 8: {}['not yet']")
     answer = memfit.json("fit", "--gpu", "t4", "--", *memfit.script(job))
     assert answer["fits"] and "swallowed-exception" not in caveat_codes(answer)
+
+
+def test_an_exception_that_is_turned_into_another_is_not_swallowed(memfit):
+    job = memfit.script("""
+        import torch
+        class Options(dict):
+            def __getattr__(self, name):
+                try:
+                    return self[name]
+                except KeyError:
+                    raise AttributeError(name)
+        model = torch.nn.Linear(8, 8).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(9):
+            model(torch.ones(8).cuda()), hasattr(Options(), "missing")
+    """)
+    assert "swallowed-exception" not in caveat_codes(memfit.json("fit", "--gpu", "t4", "--", *job))

@@ -24,6 +24,8 @@ const NO_DATA: &[&str] = &[
 ];
 
 static MODULE: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"No module named '([\w.]+)'").ok());
+static CHANGED_INTERFACE: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(r"unexpected keyword argument|module '[\w.]+' has no attribute").ok());
 static WEIGHTS: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"\.(pth|ckpt|safetensors)\b").ok());
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -119,6 +121,8 @@ impl Evidence<'_> {
         }
         let step = if error.contains("ImportError") {
             "an import failed, so check that its packages have the versions that the project asks for"
+        } else if CHANGED_INTERFACE.as_ref()?.is_match(error) {
+            "it uses what a library does not have, so check that its packages have the versions that the project asks for"
         } else if error.contains("can't open file") {
             "Python did not find the script; check its path"
         } else if self.caveat(caveat::EXTENSION_NOT_BUILT).is_some() && self.output.contains("cpp_extension")
@@ -176,6 +180,8 @@ mod tests {
         for (error, words) in [
             ("ModuleNotFoundError: No module named 'cv2'", "cannot import cv2"),
             ("ImportError: cannot import name 'AdamW'", "versions"),
+            ("TypeError: Cosine.__init__() got an unexpected keyword argument 't_mul'", "versions"),
+            ("AttributeError: module 'numpy' has no attribute 'float'", "versions"),
             ("FileNotFoundError: [Errno 2] No such file or directory: '/data/train'", "--samples N"),
             ("RuntimeError: Dataset not found or corrupted.", "--samples N"),
             ("FileNotFoundError: [Errno 2] No such file or directory: 'vit.pth'", "checkpoint"),

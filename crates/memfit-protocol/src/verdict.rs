@@ -90,6 +90,7 @@ fn parts_seen(coverage: Coverage, caveats: &[Caveat]) -> Vec<(&'static [&'static
         (steps, Some(total)) if total > steps => format!("{done} of {} steps", thousands(total)),
         _ if has(ENDED_BY_METRIC) => format!("the {done} steps before it stopped early"),
         (0, _) => "the start of a longer run".to_owned(),
+        (1, _) => "the first step of a longer run".to_owned(),
         _ => format!("{done} steps of a longer run"),
     });
     let samples = (coverage.samples_seen.zip(coverage.samples_total))

@@ -150,7 +150,7 @@ caveats! {
             "--samples changed nothing, since the job has no data set of PyTorch's or Hugging Face's. The answer is \
              for the data that is here."
             => "the data that is here could not stand for more"
-        Unseen DATA_UNSEEN samples_differ(present, count)
+        Unseen "samples-differ" samples_differ(present, count)
             "The {present} samples that stand for {count} differ in size, and the real set probably has larger ones. \
              Put its largest among them."
             => "the real data may have larger samples"

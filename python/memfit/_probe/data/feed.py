@@ -6,17 +6,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from ..outline import CannotRebuild, Outline, rebuild
 from . import survey, worst
-from .reader import Reader
+from .reader import Reader, own_copy
 
 # Each size among them has to run.
 _MOST_BATCHES = 8
 _MOST_BYTES = 256 << 20
-# The job may change small tensors in place, as when it scales boxes.
-_LARGEST_TO_COPY = 1 << 16
 
 
 class Kept(NamedTuple):
@@ -115,10 +111,7 @@ class Feed:
 
 
 def _copy(batch: Any) -> Any:
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.clone() if tensor.numel() <= _LARGEST_TO_COPY else tensor.detach()
-
     try:
-        return rebuild(batch, copy)
+        return rebuild(batch, own_copy)
     except (CannotRebuild, TypeError):
         return None

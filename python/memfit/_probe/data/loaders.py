@@ -195,7 +195,7 @@ class _Fetcher:
         indices = _plain(indices, self._reader) or indices
         if feed is None or type(indices) is not list or type(indices[0]) is not int:
             loaders.follower.charge(len(indices) * (feed.look.cost if feed else 1), False)
-            return self._reader.batch(indices)
+            return self._reader.collated(indices)
         feed.batches_given += 1
         feed.values_are_read |= has_read
         loaders.follower.charge(len(indices) / 200, False)
@@ -228,7 +228,7 @@ class _Fetcher:
         are_alike = not (feed.columns or feed.look.is_random or reads_values)
         distinct = indices[: math.ceil(_READING_FOR_A_BATCH / feed.look.cost)] if are_alike else indices
         # What the budget allows ends with it, and so says nothing of later steps.
-        loaders.follower.charge(len(distinct) * feed.look.cost, may_read)
+        loaders.follower.charge(len(set(distinct)) * feed.look.cost, may_read)
         feed.note_read(distinct)
         feed.stood_in |= len(distinct) < len(indices)
         batch = self._reader.batch(distinct, len(indices))

@@ -23,6 +23,7 @@ _BYTES_PER_UNIT = 20_000
 _DECODING = 8
 # A longer container holds samples, and its ends stand for it.
 _MOST_SETTINGS = 128
+_LARGEST_TO_COPY = 1 << 16
 
 
 class Reader:
@@ -49,15 +50,21 @@ class Reader:
                 self._as_worker(self._start, 0)
 
     def batch(self, indices: Sequence[Any], size: int = 0) -> Any:
-        """Copies of the samples fill it up to `size`. A collation may change what it is given."""
-        samples = self.samples(indices)
-        if size > len(indices):
-            try:
-                repeats = itertools.islice(itertools.cycle(samples), size - len(indices))
-                samples = samples + [rebuild(sample, torch.Tensor.detach) for sample in repeats]
-            except (CannotRebuild, TypeError):
-                samples = self.samples([indices[place % len(indices)] for place in range(size)])
+        """Of places in the data set. Copies fill it up to `size`, and stand for repeated samples."""
+        wanted = list(itertools.islice(itertools.cycle(indices), max(size, len(indices))))
+        distinct = list(dict.fromkeys(indices))
+        if len(distinct) == len(wanted):
+            return self.collated(indices)
+        read = self.samples(distinct)
+        try:
+            by_index = dict(zip(distinct, read)) if type(read) is list else {}
+            samples = [rebuild(by_index[index], own_copy) for index in wanted]
+        except (CannotRebuild, TypeError, KeyError):
+            samples = self.samples(wanted)
         return self._collate(samples)
+
+    def collated(self, keys: Sequence[Any]) -> Any:
+        return self._collate(self.samples(keys))
 
     def samples(self, indices: Sequence[Any]) -> Any:
         return self._as_worker(self._samples, indices)
@@ -108,6 +115,11 @@ class Reader:
             return action(argument)
         finally:
             worker._worker_info = before
+
+
+def own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """The job or its collation may change small tensors in place, as when it scales boxes."""
+    return tensor.clone() if tensor.numel() <= _LARGEST_TO_COPY else tensor.detach()
 
 
 @functools.cache

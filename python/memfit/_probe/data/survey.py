@@ -151,7 +151,8 @@ def _spread(count: int) -> Iterator[int]:
 
 def describe(largest: Outline, usual: Outline) -> str:
     """The part of a sample that exceeds another's most, such as "512 tokens"."""
-    path = max(largest.sizes, key=lambda path: largest.sizes[path] / max(usual.sizes.get(path, 0), 1))
+    ratios = {path: size / max(usual.sizes.get(path, 0), 1) for path, size in largest.sizes.items()}
+    path = max(ratios, key=lambda path: (ratios[path], largest.sizes[path] > 1))
     part, size = path[:-2], largest.sizes[path]
     trait = largest.traits.get(part)
     shape = [length for key, length in largest.sizes.items() if key[:-2] == part and key[-1] != "all"]

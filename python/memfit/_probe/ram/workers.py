@@ -85,7 +85,7 @@ def _work(loader: DataLoader[Any]) -> Worker:
     elif loader.batch_sampler is None:
         batches = (loader.collate_fn(reader.samples([key])[0]) for key in loader.sampler)
     else:
-        batches = (reader.batch(list(keys)[:size]) for keys in loader.batch_sampler)
+        batches = (reader.collated(list(keys)[:size]) for keys in loader.batch_sampler)
     outlines = map(Outline, itertools.islice(batches, _BATCHES))
     fields = max(
         ([it.numel() * it.element_size() for it in outline.tensors] for outline in outlines), key=sum

@@ -23,6 +23,9 @@ _MAKERS = (
 
 
 def install(datasets: ModuleType) -> None:
+    if "datasets.arrow_dataset" not in sys.modules:  # Many projects have a module of that name.
+        return
+
     def repeated(rows: Any, is_for_evaluation: bool) -> Any:
         count = counts.wanted(is_for_evaluation, len(rows))
         if len(rows) in (0, count):

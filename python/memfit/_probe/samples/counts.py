@@ -37,7 +37,7 @@ def wanted(is_for_evaluation: bool, present: int = 0) -> int:
 
 def note_unequal_sizes() -> None:
     if fewest_present is not None:
-        channel.caveat("data-unseen", present=f"{fewest_present:,}", count=f"{wanted(False):,}")
+        channel.caveat("samples-differ", present=f"{fewest_present:,}", count=f"{wanted(False):,}")
 
 
 def names_evaluation(names: Iterable[Any]) -> bool | None:

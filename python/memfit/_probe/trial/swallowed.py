@@ -28,6 +28,7 @@ class Swallowed(events.Listener):
         self._caught: Counter[tuple[type[BaseException], str]] = Counter()
         self._messages: dict[type[BaseException], str] = {}
         self._in_flight: tuple[type[BaseException], str] | None = None
+        self._latest: tuple[type[BaseException], str] | None = None
         self._has_optimizer = self._has_stepped = self._is_wanted = False
         self._tracer = self._on_call
         self._unsubscribe = events.subscribe(self)
@@ -73,6 +74,11 @@ class Swallowed(events.Listener):
         """An exception was caught here if a line of the same frame runs next."""
         if event == "line" and self._in_flight:
             self._caught[self._in_flight] += 1
+            self._latest = self._in_flight
+        elif event == "exception" and self._latest and isinstance(argument[1].__context__, self._latest[0]):
+            # Its handler raises another, as `__getattr__` does for a missing key.
+            self._caught[self._latest] -= 1
+            self._latest = None
         self._in_flight = None
         if event == "exception" and issubclass(argument[0], Exception) and argument[0] is not StopIteration:
             self._in_flight = argument[0], place(frame)
