@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -20,6 +22,9 @@ class MockHub(ThreadingHTTPServer):
         self.root, self.methods, self.gated = root, set(), set()
         # Of large files. `fault` is what happens to their replies: a status, "cut" or "no-ranges".
         self.bytes_sent, self.fault, self.storage_saw_token = 0, None, False
+        # Storage refuses an address after this many uses, and the Hub refuses all until `limited_until`.
+        self.uses_of_an_address, self.limited_until, self.gives_sizes = math.inf, 0, True
+        self.signatures, self.lock = [], threading.Lock()
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -37,7 +42,14 @@ class Handler(BaseHTTPRequestHandler):
         hub.methods.add(self.command)
         if path.startswith("/storage/"):
             hub.storage_saw_token |= "Authorization" in self.headers
+            signed = hub.signatures[int(urlsplit(self.path).query)]
+            signed["uses"] += 1
+            is_for_another_range = signed["range"] not in (None, self.headers.get("Range"))
+            if is_for_another_range or signed["uses"] > hub.uses_of_an_address or self.command != "GET":
+                return self.send(403)
             return self.send_large(hub.root / path.removeprefix("/storage/"))
+        if (left := hub.limited_until - time.monotonic()) > 0:
+            return self.send(429, RateLimit=f'"resolvers";r=0;t={math.ceil(left)}')
         found = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(resolve|tree|revision)/[^/]+/?(.*))?", path)
         if not (found and (hub.root / found[2]).is_dir()):
             return self.send(401, X_Error_Code="RepoNotFound")
@@ -52,7 +64,11 @@ class Handler(BaseHTTPRequestHandler):
         etag = f'"{hashlib.sha256(f"{name}/{found[4]}".encode()).hexdigest()}"'
         if file.suffix not in LARGE_FILES:
             return self.send(200, file.read_bytes(), ETag=etag, X_Repo_Commit=COMMIT)
-        storage = f"http://localhost:{hub.server_port}/storage/{name}/{found[4]}"
+        with hub.lock:
+            hub.signatures.append({"range": self.headers.get("Range"), "uses": 0})
+            storage = (
+                f"http://localhost:{hub.server_port}/storage/{name}/{found[4]}?{len(hub.signatures) - 1}"
+            )
         size = file.stat().st_size
         return self.send(302, Location=storage, X_Linked_Etag=etag, X_Linked_Size=size, X_Repo_Commit=COMMIT)
 
@@ -79,7 +95,8 @@ class Handler(BaseHTTPRequestHandler):
     def send(self, status, content=b"", is_cut=False, **headers):
         self.send_response(status)
         for name, value in {"Content_Length": len(content), **headers}.items():
-            self.send_header(name.replace("_", "-"), str(value))
+            if name != "Content_Length" or self.command != "HEAD" or self.server.gives_sizes:
+                self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(content[: len(content) // 2] if is_cut else content)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -94,6 +95,15 @@ def test_a_bad_reply_is_named_and_not_kept(hub, read, fault, words):
     assert (failed.returncode, failed.stdout) == (125, "")
     assert words in failed.stderr and ".safetensors" in failed.stderr
     hub.fault = None
+    assert read("--no-weights").stdout == HOLLOW
+
+
+@pytest.mark.parametrize("habit", ["signatures-run-out", "rate-limit", "no-sizes"])
+def test_the_habits_of_the_real_hub_and_its_mirrors_change_nothing(hub, read, habit):
+    (hub.root / "org/model/config.json").write_text("{}")
+    hub.uses_of_an_address = 1 if habit == "signatures-run-out" else 99
+    hub.limited_until = time.monotonic() + 4 * (habit == "rate-limit")
+    hub.gives_sizes = habit != "no-sizes"
     assert read("--no-weights").stdout == HOLLOW
 
 

@@ -49,7 +49,7 @@ pub struct Arguments {
     job: JobArguments,
 }
 
-fn parse_fraction(text: &str) -> Result<f64, &'static str> {
+pub fn parse_fraction(text: &str) -> Result<f64, &'static str> {
     let fraction = match text.strip_suffix('%') {
         Some(percent) => percent.parse().map(|percent: f64| percent / 100.0),
         None => text.parse(),
@@ -88,8 +88,11 @@ pub fn run(arguments: &Arguments) -> Result<Exit, Failure> {
         jobs: arguments.extent.jobs(),
         ..arguments.job.job(&arguments.card, device)
     };
+    tell(fit(&job, &request, &Terminal::default()), format)
+}
+
+pub fn tell(answer: Result<Report, Failure>, format: Format) -> Result<Exit, Failure> {
     let written = |report: &Report| if format.json { judged_to_json(report) + "\n" } else { report.text() };
-    let answer = fit(&job, &request, &Terminal::default());
     match answer {
         Ok(report) => {
             output::print(&written(&report));

@@ -1,6 +1,5 @@
 //! The flags of every command that runs a job on the null GPU.
 
-use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -117,20 +116,26 @@ pub struct JobArguments {
     pub command: Vec<OsString>,
 }
 
-impl JobArguments {
-    pub fn job(&self, card: &CardArguments, device: DeviceArguments) -> Job {
-        let &CardArguments { ref gpu, gpu_count, memory, host_memory, overhead, workspace } = card;
+impl CardArguments {
+    /// With no command, and the defaults of all else.
+    pub fn job(&self) -> Job {
+        let &Self { ref gpu, gpu_count, memory, host_memory, overhead, workspace } = self;
         // A file's name may have a comma.
         let whole = gpu.join(",");
         let gpu = if std::path::Path::new(&whole).is_file() { vec![whole] } else { gpu.clone() };
         Job {
+            jobs: 1,
+            card: CardChoice { gpu, gpu_count, memory, overhead, workspace, host_memory },
+            ..Job::default()
+        }
+    }
+}
+
+impl JobArguments {
+    pub fn job(&self, card: &CardArguments, device: DeviceArguments) -> Job {
+        Job {
             command: self.command.clone(),
             edits: self.set.clone(),
-            search: None,
-            echo: None,
-            jobs: 1,
-            started: OnceCell::new(),
-            card: CardChoice { gpu, gpu_count, memory, overhead, workspace, host_memory },
             on_cpu: device.is_cpu(),
             on_cuda_pool: device.allocator.is_memfit(),
             policy: Policy {
@@ -139,13 +144,29 @@ impl JobArguments {
                 unprotected: self.unprotected,
             },
             elsewhere: Elsewhere {
+                host_memory_bytes: None,
                 samples: self.samples,
                 packages: self.with.iter().filter_map(|with| with.0).collect(),
                 has_no_others: self.with.iter().any(|with| with.0.is_none()),
             },
             timeout: self.timeout,
             rank: self.rank,
+            ..card.job()
         }
+    }
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct JobsArgument {
+    /// The most trials at one time; it never changes the answer [default: what the cores and the RAM allow]
+    #[arg(long, value_name = "N", env = variable::JOBS, hide_env = true, value_parser = clap::value_parser!(u16).range(1..=256))]
+    jobs: Option<u16>,
+}
+
+impl JobsArgument {
+    pub fn count(self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_JOBS));
+        self.jobs.map_or_else(cores, usize::from)
     }
 }
 
@@ -157,9 +178,8 @@ pub struct ExtentArguments {
     /// Follow a long run, and measure its data, this many times further [default: 1]
     #[arg(long, value_name = "FACTOR", value_parser = parse_effort, conflicts_with = "steps")]
     effort: Option<f64>,
-    /// The most trials at one time; it never changes the answer [default: what the cores and the RAM allow]
-    #[arg(long, value_name = "N", env = variable::JOBS, hide_env = true, value_parser = clap::value_parser!(u16).range(1..=256))]
-    jobs: Option<u16>,
+    #[command(flatten)]
+    jobs: JobsArgument,
     /// Show the job's output, and why each stretch of steps ran or was skipped
     #[arg(long)]
     verbose: bool,
@@ -175,8 +195,7 @@ impl ExtentArguments {
     }
 
     pub fn jobs(self) -> usize {
-        let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_JOBS));
-        self.jobs.map_or_else(cores, usize::from)
+        self.jobs.count()
     }
 
     pub fn extent(self) -> Extent {
@@ -216,7 +235,7 @@ fn parse_steps(text: &str) -> Result<Steps, &'static str> {
     }
 }
 
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let units = [("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
     let with_unit = units.iter().find_map(|(unit, seconds)| Some((text.strip_suffix(unit)?, *seconds)));
     let (number, seconds) = with_unit.unwrap_or((text, 1.0));

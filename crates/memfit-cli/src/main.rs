@@ -6,6 +6,7 @@ mod exit;
 mod explain;
 mod fit;
 mod job;
+mod model;
 mod output;
 mod run;
 mod terminal;
@@ -38,6 +39,8 @@ struct Arguments {
 enum Command {
     /// Find the largest batch that fits a card, or check that a job fits
     Fit(fit::Arguments),
+    /// See whether a language model fits a card, to generate or to fine-tune, with no script and no download
+    Model(model::Arguments),
     /// Show where memory goes and what to change, for a command, a snapshot, a trace or an error log
     Explain(explain::Arguments),
     /// Run a job to its end on the null GPU, leaving your files as they are
@@ -67,6 +70,7 @@ impl Command {
     fn run(&self) -> Result<Exit, Failure> {
         match self {
             Self::Fit(arguments) => fit::run(arguments),
+            Self::Model(arguments) => model::run(arguments),
             Self::DryRun { allocator, card, job } => {
                 memfit_engine::dry_run(&job.job(card, (*allocator).into()), &Terminal::default())
                     .map(Exit::Job)
@@ -93,7 +97,7 @@ impl Command {
 fn with_card_names(command: clap::Command) -> clap::Command {
     let instances = || Instance::all().iter().map(|instance| instance.name.clone());
     let names = || PossibleValuesParser::new(Card::all().map(|card| card.name).chain(instances()));
-    ["fit", "explain", "dry-run"].into_iter().fold(command, |command, name| {
+    ["fit", "model", "explain", "dry-run"].into_iter().fold(command, |command, name| {
         command.mut_subcommand(name, |subcommand| {
             subcommand.mut_args(|flag| if flag.get_id() == "gpu" { flag.value_parser(names()) } else { flag })
         })

@@ -89,8 +89,8 @@ impl Progress for Terminal {
         }
     }
 
-    fn answered(&self, answer: &Judged) {
-        self.note(&format!("so far: {}", headline(answer)));
+    fn answered(&self, context: &str, answer: &Judged) {
+        self.note(&format!("{context}so far: {}", headline(answer)));
     }
 
     fn note(&self, message: &str) {

@@ -17,7 +17,7 @@ const ASSUMED_CARD: &str = "rtx-4090";
 /// such runs in itu-rad/GPUMemNet show 1,429 MiB, where the table has 550.
 const EVERY_KERNEL: u64 = 900 * MIB;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct CardChoice {
     /// Names of cards, instances or card files, or `all`. With none, it is the local card.
     pub gpu: Vec<String>,
@@ -41,7 +41,7 @@ pub struct ChosenCard {
     /// `--overhead` stands for NCCL's buffers too.
     has_given_overhead: bool,
     workspace_bytes: Option<u64>,
-    devices: u32,
+    pub(crate) devices: u32,
 }
 
 /// The RAM of the machine that will run the job.
@@ -233,6 +233,21 @@ impl ChosenCard {
             has_given_overhead: false,
             ..*self
         }
+    }
+
+    /// The cards that are as new, and whose budget holds `needed_bytes`. The smallest comes first.
+    pub fn larger_ones(&self, fraction: f64, needed_bytes: u64) -> Vec<Self> {
+        let own = self.card.capability.min((8, 0));
+        let mut cards: Vec<_> = Card::all()
+            .filter(|card| card.capability >= own && !card.driver_name.contains(" MIG "))
+            .map(|card| self.in_place(card))
+            .filter(|card| card.budget(fraction).is_ok_and(|budget| budget.bytes() >= needed_bytes))
+            .collect();
+        // Of cards of one size on the box, those that have been measured are the better known.
+        cards.sort_by_key(|card| {
+            (card.card.total_bytes >> 32, card.card.total_is_estimated, card.card.capability)
+        });
+        cards
     }
 
     /// `nccl_bytes` is what a run showed NCCL to take.

@@ -9,10 +9,11 @@ use memfit_launch::limit::RunError;
 use memfit_launch::{CardSpec, Edit, Extent, JobCommand, Policy, Session, Trials, Values};
 use memfit_protocol::{Caveat, Elsewhere, Ranks, SEARCHED, caveat};
 
-use crate::card::{CardChoice, ChosenCard};
+use crate::card::{CardChoice, ChosenCard, HostMemory};
 use crate::failure::{Failure, Surprise};
 use crate::progress::Progress;
 
+#[derive(Clone, Default)]
 pub struct Job {
     pub command: Vec<OsString>,
     pub edits: Vec<Edit>,
@@ -145,6 +146,8 @@ impl Attempt<'_> {
             session.use_host_pool();
         }
         (session.echo, session.elsewhere) = (job.echo, self.elsewhere.clone());
+        let of_card = self.choose(&job.card).ok().and_then(|card| card.host_memory);
+        session.elsewhere.host_memory_bytes = of_card.map(HostMemory::bytes).or(job.card.host_memory);
         session.ranks_per_node = self.ranks.map_or(1, |ranks| ranks.ranks_per_node);
         if self.ranks.is_none() && !self.is_server && self.elsewhere == job.elsewhere {
             self.warnings = session.sandbox.caveats();

@@ -7,6 +7,7 @@ pub mod explain;
 mod failure;
 pub mod fit;
 mod job;
+pub mod model;
 mod off_card;
 mod progress;
 pub mod run;

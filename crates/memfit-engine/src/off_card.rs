@@ -24,6 +24,9 @@ pub struct OffCardUse {
     /// For one card: what the driver may move to the host, and the least that it must.
     pub managed_bytes: u64,
     pub paging_bytes: u64,
+    /// The weights that a device map had no room for on the card.
+    pub offloaded_ram_bytes: u64,
+    pub offloaded_disk_bytes: u64,
 }
 
 impl OffCardUse {
@@ -41,7 +44,13 @@ impl OffCardUse {
             host_memory_bytes: card.host_memory.map(HostMemory::bytes),
             managed_bytes: used.managed_bytes,
             paging_bytes,
+            offloaded_ram_bytes: used.offloaded_ram_bytes,
+            offloaded_disk_bytes: used.offloaded_disk_bytes,
         }
+    }
+
+    pub fn offloaded_bytes(&self) -> u64 {
+        self.offloaded_ram_bytes + self.offloaded_disk_bytes
     }
 
     /// How far the job goes past the machine's RAM.
@@ -57,6 +66,8 @@ impl OffCardUse {
             (bytes, 0) => Some(caveat::managed_memory_that_stays(Size(bytes))),
             (bytes, paging) => Some(caveat::managed_memory(Size(bytes), Size(paging))),
         });
+        let (ram, disk) = (Size(used.offloaded_ram_bytes), Size(used.offloaded_disk_bytes));
+        run.caveats.extend((used.offloaded_bytes() > 0).then(|| caveat::offloaded(ram, disk)));
         run.caveats.extend((run.nccl_bytes > 0).then(|| caveat::nccl_buffers(Size(run.nccl_bytes))));
         run.caveats.extend(match (used.host_peak_bytes, card.host_memory) {
             (None, Some(HostMemory::Given(_))) => Some(caveat::host_not_measured()),

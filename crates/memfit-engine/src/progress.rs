@@ -31,8 +31,8 @@ pub trait Progress: Sync {
     /// It may be said again and again.
     fn so_far(&self, context: &str, answer: &SoFar);
 
-    /// The answer itself, before further runs that only add to it.
-    fn answered(&self, answer: &Judged);
+    /// The answer itself, before further runs that only add to it, or the other rows of its table.
+    fn answered(&self, context: &str, answer: &Judged);
 
     /// What the user should know now, and not only with the answer.
     fn note(&self, message: &str);

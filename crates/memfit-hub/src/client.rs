@@ -3,19 +3,23 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use memfit_protocol::hub::Request;
 use serde::{Deserialize, Serialize};
 use ureq::http::{self, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::tls::TlsConfig;
 
-use crate::{Error, Result};
+use crate::{Error, Result, lock, network};
 
 pub const CONNECTIONS: usize = 8;
 const MOST_REDIRECTS: usize = 8;
 const TRIES: u32 = 3;
+/// The Hub counts requests in windows of this length.
+const LONGEST_WAIT: Duration = Duration::from_mins(5);
+/// A mirror may send a request on to it, and the user's token is its own.
+const OWN_ORIGIN: &str = "https://huggingface.co";
 const MOST_BODY_BYTES: u64 = 256 << 20;
 /// What the job's client reads. A file's storage has an `ETag` of its own, which `X-Linked-Etag` overrules.
 const HEADERS: &[&str] = &[
@@ -55,9 +59,8 @@ impl Client {
             reason = "the other provider, with post-quantum key exchange, takes minutes to build"
         )]
         let ciphers = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(ciphers);
+        let tls =
+            TlsConfig::builder().root_certs(network::trusted()).unversioned_rustls_crypto_provider(ciphers);
         let settings = ureq::Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("memfit/", env!("CARGO_PKG_VERSION")))
@@ -78,7 +81,20 @@ impl Client {
         })
     }
 
-    /// Also gives the request that was answered in the end.
+    /// Of a file. Mirrors leave out the size of small ones, which then have to be read.
+    pub fn head_with_size(&self, request: &Request) -> Result<Head> {
+        let (mut head, _) = self.whole(request)?;
+        if head.status == 200 && head.file_bytes().is_none() {
+            let (got, body) = self.whole(&with_method(request, "GET"))?;
+            if got.status != 200 {
+                return Ok(got);
+            }
+            head.headers.insert("content-length".to_owned(), body.len().to_string());
+        }
+        Ok(head)
+    }
+
+    /// Also gives the request that was answered in the end, or that a file's storage would answer.
     fn follow(
         &self,
         request: &Request,
@@ -95,13 +111,17 @@ impl Client {
             }
             match location {
                 // A file's storage is signed for GET alone, and the Hub has said all there is to know.
-                Some(_) if request.method == "HEAD" && head.header("x-linked-size").is_some() => {
+                Some(location) if request.method == "HEAD" && head.header("x-linked-size").is_some() => {
+                    redirect(&mut request, location);
                     let etag = head.header("x-linked-etag").or(header("etag")).map(str::to_owned);
                     head.headers.extend(etag.map(|etag| ("etag".to_owned(), etag)));
                     return Ok((Head { status: 200, ..head }, response, request));
                 }
                 Some(location) => redirect(&mut request, location),
-                None if head.status >= 500 || head.status == 429 => {
+                None if head.status == 429 => {
+                    return Err(Error::Limited(time_to_wait(header("ratelimit"), header("retry-after"))));
+                }
+                None if head.status >= 500 => {
                     return Err(Error::Interrupted(Error::Refused(head.status).to_string()));
                 }
                 None => return Ok((head, response, request)),
@@ -118,16 +138,34 @@ impl Client {
         if let Some(range) = range {
             built = built.header("range", format!("bytes={}-{}", range.start, range.end - 1));
         }
-        let unusable = |error: http::Error| Error::Unusable(error.to_string());
-        let sent = match &request.body {
-            Some(body) => self.0.run(built.body(body.as_str()).map_err(unusable)?),
-            None => self.0.run(built.body(()).map_err(unusable)?),
-        };
+        match &request.body {
+            Some(body) => self.run(built.body(body.as_str())),
+            None => self.run(built.body(())),
+        }
+    }
+
+    fn run(
+        &self,
+        request: http::Result<http::Request<impl ureq::AsSendBody>>,
+    ) -> Result<http::Response<ureq::Body>> {
+        let request = request.map_err(|error| Error::Unusable(error.to_string()))?;
+        let proxy = network::proxy_for(request.uri());
+        let sent = self.0.run(self.0.configure_request(request).proxy(proxy).build());
         sent.map_err(|error| Error::Silent(format!("the Hub could not be reached ({error})")))
     }
 }
 
-/// The user's token goes to no other host.
+pub fn with_method(request: &Request, method: &str) -> Request {
+    Request { method: method.to_owned(), ..request.clone() }
+}
+
+/// `rate_limit` is as in `"resolvers";r=0;t=55`.
+fn time_to_wait(rate_limit: Option<&str>, retry_after: Option<&str>) -> Option<Duration> {
+    let left = rate_limit.and_then(|it| it.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")));
+    Some(Duration::from_secs(left.or(retry_after)?.trim().parse().ok()?).min(LONGEST_WAIT))
+}
+
+/// The user's token goes to no other host but the Hub itself.
 fn redirect(request: &mut Request, location: &str) {
     let origin = |url: &str| {
         let uri: Uri = url.parse().ok()?;
@@ -135,7 +173,7 @@ fn redirect(request: &mut Request, location: &str) {
     };
     let before = origin(&request.url).unwrap_or_default();
     request.url = if location.starts_with('/') { format!("{before}{location}") } else { location.to_owned() };
-    if origin(&request.url) != Some(before) {
+    if origin(&request.url).is_none_or(|after| after != before && after != OWN_ORIGIN) {
         request.headers.remove("authorization");
     }
 }
@@ -146,10 +184,10 @@ fn cut_off(error: impl std::fmt::Display) -> Error {
 
 fn patiently<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
     for tried in 1..TRIES {
+        let pause = Duration::from_millis(200) * tried * tried;
         match attempt() {
-            Err(Error::Silent(_) | Error::Interrupted(_)) => {
-                std::thread::sleep(Duration::from_millis(200) * tried * tried);
-            }
+            Err(Error::Silent(_) | Error::Interrupted(_) | Error::Limited(None)) => std::thread::sleep(pause),
+            Err(Error::Limited(Some(wait))) => std::thread::sleep(wait + pause),
             result => return result,
         }
     }
@@ -168,13 +206,36 @@ pub struct RemoteFile<'a> {
     client: &'a Client,
     request: Request,
     size: u64,
-    /// Where the Hub sent the first request. Later ones go straight there, and count against no rate limit.
-    storage: OnceLock<Request>,
+    /// Where the Hub keeps it. Reads go straight there, and count against no rate limit.
+    storage: Mutex<Option<Request>>,
 }
 
 impl<'a> RemoteFile<'a> {
     pub fn new(client: &'a Client, request: Request, size: u64) -> Self {
-        Self { client, request, size, storage: OnceLock::new() }
+        Self { client, request, size, storage: Mutex::default() }
+    }
+
+    /// The Hub is asked with no range, since it may sign the address for that range alone.
+    fn storage(&self, refused: Option<&Request>) -> Result<Request> {
+        let mut known = lock(&self.storage);
+        if let Some(storage) = known.as_ref().filter(|it| refused.is_none_or(|refused| refused.url != it.url))
+        {
+            return Ok(storage.clone());
+        }
+        let (_, _, found) = self.client.follow(&with_method(&self.request, "HEAD"), None)?;
+        Ok(known.insert(with_method(&found, "GET")).clone())
+    }
+
+    fn ask(&self, range: &Range<u64>) -> Result<(Head, http::Response<ureq::Body>, Request)> {
+        if *range == (0..self.size) {
+            return self.client.follow(&self.request, None);
+        }
+        let storage = self.storage(None)?;
+        match self.client.follow(&storage, Some(range))? {
+            // Its signature has run out.
+            (Head { status: 403, .. }, ..) => self.client.follow(&self.storage(Some(&storage))?, Some(range)),
+            answered => Ok(answered),
+        }
     }
 }
 
@@ -185,8 +246,7 @@ impl Source for RemoteFile<'_> {
 
     fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         patiently(|| {
-            let asked = self.storage.get().unwrap_or(&self.request);
-            let (head, response, answered) = self.client.follow(asked, Some(&range))?;
+            let (head, response, _) = self.ask(&range)?;
             let served = response.headers().get("content-range").and_then(|value| value.to_str().ok());
             let is_right = match head.status {
                 206 => served.is_some_and(|served| served.starts_with(&format!("bytes {}-", range.start))),
@@ -196,7 +256,6 @@ impl Source for RemoteFile<'_> {
             if !is_right {
                 return Err(Error::Unusable("the server does not give parts of a file".to_owned()));
             }
-            self.storage.get_or_init(|| answered);
             let mut bytes = vec![0; (range.end - range.start) as usize];
             let mut body = response.into_body().into_reader();
             body.read_exact(&mut bytes).map_err(cut_off)?;
@@ -232,7 +291,16 @@ mod tests {
         };
         redirect(&mut request, "/c?d=e");
         assert_eq!((request.url.as_str(), request.headers.len()), ("https://hub.test/c?d=e", 1));
-        redirect(&mut request, "http://hub.test/c");
+        redirect(&mut request, "https://huggingface.co/c");
+        assert_eq!(request.headers.len(), 1);
+        redirect(&mut request, "http://huggingface.co/c");
         assert!(request.headers.is_empty());
+    }
+
+    #[test]
+    fn the_wait_is_what_the_hub_asks_for_up_to_one_window() {
+        assert_eq!(time_to_wait(Some(r#""api";r=0;t=55"#), Some("9")), Some(Duration::from_secs(55)));
+        assert_eq!(time_to_wait(None, Some("86400")), Some(LONGEST_WAIT));
+        assert_eq!(time_to_wait(Some("r=0"), None), None);
     }
 }

@@ -50,14 +50,14 @@ impl Layout {
 pub fn fetch(name: &str, file: &dyn Source) -> Result<(Layout, Vec<u8>)> {
     let (size, ending) = (file.size(), name.rsplit_once('.').map_or("", |(_, ending)| ending));
     let is_pytorch = PYTORCH_ENDINGS.contains(&ending);
-    let is_weights = is_pytorch || OTHER_WEIGHTS_ENDINGS.contains(&ending);
+    let is_weights = is_pytorch || ending == "safetensors" || OTHER_WEIGHTS_ENDINGS.contains(&ending);
     let mut fetching = Fetching { file, parts: Vec::new() };
-    let form = if ending == "safetensors" {
-        safetensors::fetch(&mut fetching)?;
-        Form::Hollow
-    } else if size <= if is_weights { WHOLE_BYTES.0 } else { WHOLE_BYTES.1 } {
+    let form = if size <= if is_weights { WHOLE_BYTES.0 } else { WHOLE_BYTES.1 } {
         fetching.get(0..size)?;
         Form::Whole
+    } else if ending == "safetensors" {
+        safetensors::fetch(&mut fetching)?;
+        Form::Hollow
     } else if is_pytorch && torch_archive::fetch(&mut fetching)? {
         Form::Hollow
     } else {

@@ -5,15 +5,15 @@ use std::fs::Permissions;
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use memfit_protocol::hub::{Reply, Request};
 
 use crate::cache::{self, Cache, Entry};
-use crate::client::{Client, Head, RemoteFile};
+use crate::client::{Client, Head, RemoteFile, with_method};
 use crate::hollow::{self, Form};
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 /// After this, the Hub is asked whether a branch has moved on. If it cannot be reached, the old answer stands.
 const FRESH: Duration = Duration::from_hours(24);
@@ -48,10 +48,6 @@ impl<'a> FileAddress<'a> {
     fn model(&self) -> &str {
         self.repository.splitn(4, '/').last().unwrap_or_default()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Hub {
@@ -97,9 +93,13 @@ impl Hub {
 
     fn passed_on(&self, request: &Request, key: &str) -> Result<Reply> {
         let kept = self.cache.get::<Head>(key);
+        let ask = || match FileAddress::of(&request.url) {
+            Some(_) if request.method == "HEAD" => Ok((self.client.head_with_size(request)?, Vec::new())),
+            _ => self.client.whole(request),
+        };
         let (head, body) = match kept {
             Some(Entry { label, bytes, age }) if age < FRESH => (label, bytes),
-            _ => match (self.online(|| self.client.whole(request)), kept) {
+            _ => match (self.online(ask), kept) {
                 (Ok((head, body)), _)
                     if head.status == 200 || head.header("x-repo-commit").is_some() && head.status == 404 =>
                 {
@@ -115,7 +115,7 @@ impl Hub {
     }
 
     fn file(&self, request: &Request, address: &FileAddress) -> Result<Reply> {
-        let head = match self.answer(&Request { method: "HEAD".to_owned(), ..request.clone() }) {
+        let head = match self.answer(&with_method(request, "HEAD")) {
             Reply::Answered { status: 200, headers, .. } => Head { status: 200, headers },
             other => return Ok(other),
         };

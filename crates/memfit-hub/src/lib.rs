@@ -8,9 +8,13 @@ mod cache;
 mod client;
 mod hollow;
 mod hub;
+mod network;
 mod safetensors;
 mod service;
 mod torch_archive;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 pub use service::Service;
 
@@ -21,6 +25,9 @@ enum Error {
     Silent(String),
     #[error("{0}")]
     Interrupted(String),
+    /// With the time to wait, if the Hub gave it.
+    #[error("the Hub answered 429, too many requests; wait five minutes, or set HF_TOKEN for a higher limit")]
+    Limited(Option<Duration>),
     #[error("the Hub answered {0}")]
     Refused(u16),
     #[error("{0}")]
@@ -30,3 +37,7 @@ enum Error {
 }
 
 type Result<T> = std::result::Result<T, Error>;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

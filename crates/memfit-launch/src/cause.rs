@@ -123,6 +123,8 @@ impl Evidence<'_> {
             "an import failed, so check that its packages have the versions that the project asks for"
         } else if CHANGED_INTERFACE.as_ref()?.is_match(error) {
             "it uses what a library does not have, so check that its packages have the versions that the project asks for"
+        } else if error.contains("dispatched on the CPU or the disk") {
+            "its quantised weights do not fit the card, and cannot be offloaded; name a larger card"
         } else if error.contains("can't open file") {
             "Python did not find the script; check its path"
         } else if self.caveat(caveat::EXTENSION_NOT_BUILT).is_some() && self.output.contains("cpp_extension")

@@ -8,7 +8,8 @@ use memfit_protocol::variable;
 
 const NULL_GPU_DEFAULTS: &[(&str, &str)] = &[
     // These libraries would otherwise go to the network when they see a GPU.
-    ("USE_HUB_KERNELS", "0"),
+    // The first means no, in words that the probe can tell from the user's own.
+    ("USE_HUB_KERNELS", "not-in-a-dry-run"),
     ("NO_GCE_CHECK", "true"),
     ("TPU_SKIP_MDS_QUERY", "1"),
     // Where cores are busy, OpenMP's spinning makes each value that is computed wait for a time slice.

@@ -16,16 +16,24 @@ pub struct OffCard {
     /// Of one rank: what the driver may move between the card and the host.
     pub managed_bytes: u64,
     pub ranks: u32,
+    /// The weights that a device map had no room for on the card.
+    pub offloaded_ram_bytes: u64,
+    pub offloaded_disk_bytes: u64,
 }
 
 impl OffCard {
     pub(crate) fn of(records: &[Record], on_card: &Observations, ranks_per_node: u32) -> Self {
         let (mut processes, mut worker_copies) = (Vec::new(), Vec::new());
+        let (mut offloaded_ram_bytes, mut offloaded_disk_bytes) = (0, 0);
         for record in records {
             match record {
                 Record::Host(used) => processes.push(used),
                 Record::WorkerCopies(copies) if !worker_copies.contains(copies) => {
                     worker_copies.push(copies.clone());
+                }
+                Record::Offloaded { ram_bytes, disk_bytes } => {
+                    offloaded_ram_bytes += ram_bytes;
+                    offloaded_disk_bytes += disk_bytes;
                 }
                 _ => {}
             }
@@ -48,6 +56,8 @@ impl OffCard {
             worker_copies,
             managed_bytes: on_card.managed_bytes,
             ranks: ranks_per_node,
+            offloaded_ram_bytes,
+            offloaded_disk_bytes,
         }
     }
 

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Elsewhere {
+    /// Its RAM, if that is known.
+    pub host_memory_bytes: Option<u64>,
     /// The size of the training set.
     pub samples: Option<u64>,
     /// The probe stands in for these, unless they are installed.

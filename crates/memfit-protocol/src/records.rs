@@ -50,6 +50,11 @@ pub enum Record {
         package: Package,
     },
     Crash(Crash),
+    /// A device map has put weights off the card.
+    Offloaded {
+        ram_bytes: u64,
+        disk_bytes: u64,
+    },
     Opening(Opening),
     Ranks(Ranks),
     Rank(Rank),

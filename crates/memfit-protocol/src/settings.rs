@@ -188,6 +188,10 @@ pub enum ChangeKind {
     Bf16Autocast,
     Fp16Autocast,
     EightBitOptimizer,
+    LogitsToKeep,
+    ShorterLength,
+    Lora,
+    FourBitWeights,
 }
 
 /// To a warm parent.

@@ -4,7 +4,8 @@ use serde::Serialize;
 
 use crate::Coverage;
 use crate::caveat::{
-    Caveat, DATA_UNSEEN, EITHER_WAY, ENDED_BY_METRIC, KEPT_EVERYTHING, RUN_UNSEEN, Severity,
+    Caveat, DATA_UNSEEN, EITHER_WAY, ENDED_BY_METRIC, HUB_KERNELS, KEPT_EVERYTHING, OFFLOADED, RUN_UNSEEN,
+    Severity,
 };
 
 /// Best first.
@@ -14,6 +15,8 @@ pub enum Verdict {
     Fits,
     /// Over the budget, but within the card.
     Tight,
+    /// A library moved weights off the card, for want of room.
+    Offloaded,
     TooLarge,
     /// A real run would fail, whatever the card's memory allows.
     CannotRun,
@@ -38,6 +41,8 @@ pub fn judge(outcome: Verdict, coverage: Option<Coverage>, caveats: &[Caveat]) -
     if of(Severity::Fatal).next().is_some() {
         return Judgement::new(Verdict::CannotRun, false, of(Severity::Fatal).map(briefly));
     }
+    let has = |code: &str| caveats.iter().any(|caveat| caveat.code == code);
+    let outcome = if has(OFFLOADED) { outcome.max(Verdict::Offloaded) } else { outcome };
     // More of a run that is too large already cannot make it fit.
     let has_room = outcome <= Verdict::Tight;
     let parts = coverage.filter(|_| has_room).map(|it| parts_seen(it, caveats)).unwrap_or_default();
@@ -46,8 +51,13 @@ pub fn judge(outcome: Verdict, coverage: Option<Coverage>, caveats: &[Caveat]) -
         let code = caveat.code.as_str();
         (has_room || EITHER_WAY.contains(&code)) && !said.concat().contains(&code)
     });
-    let is_overstated = !has_room && of(Severity::Estimate).any(|caveat| caveat.code == KEPT_EVERYTHING);
-    let overstated = is_overstated.then(|| "a size depends on computed values".to_owned());
+    let overstated = [
+        (KEPT_EVERYTHING, "a size depends on computed values"),
+        (HUB_KERNELS, "the Hub's fused kernels may need less"),
+    ];
+    let is_short = outcome == Verdict::TooLarge;
+    let overstated =
+        overstated.into_iter().filter(|(code, _)| is_short && has(code)).map(|(_, why)| why.to_owned());
     let seen = (!parts.is_empty()).then(|| format!("memfit saw only {}", parts.join(" and ")));
     let reasons: Vec<String> = seen.into_iter().chain(doubts.map(briefly)).chain(overstated).collect();
     Judgement::new(outcome, !reasons.is_empty(), reasons)
@@ -131,11 +141,12 @@ mod tests {
             let expected = match row.severity {
                 Severity::Fatal => (false, Verdict::CannotRun, false),
                 Severity::Unseen => (true, Verdict::Fits, true),
+                Severity::Note if row.code == OFFLOADED => (false, Verdict::Offloaded, false),
                 Severity::Estimate | Severity::Note => (true, Verdict::Fits, false),
             };
             assert_eq!((fits, verdict, provisional), expected, "{}", row.code);
             assert_eq!(reasons.concat(), row.brief, "{}", row.code);
-            assert_eq!(row.brief.is_empty(), fits && !provisional, "{}", row.code);
+            assert_eq!(row.brief.is_empty(), row.severity != Severity::Fatal && !provisional, "{}", row.code);
         }
     }
 

@@ -53,13 +53,7 @@ impl Table {
             Ok(answer) => self.rows.push(CardRow::Answered(Box::new(answer.finish(attempt)))),
             Err(failure) if failure.fault == Fault::JobFailed => {
                 let failure = attempt.with_caveats(failure);
-                self.rows.push(CardRow::Failed {
-                    gpu: card.card.name.clone(),
-                    judgement: judge(Verdict::CannotRun, None, &failure.caveats),
-                    batch_size: None,
-                    error: (*failure.error).clone(),
-                    caveats: failure.caveats.clone(),
-                });
+                self.rows.push(CardRow::failed(card, &failure));
                 self.first_failure.get_or_insert(failure);
             }
             Err(failure) if failure.is_giving_up() => {
@@ -86,10 +80,7 @@ impl Table {
 
     /// `doubt` is of the table as a whole.
     fn sum_up(self, doubt: Option<Caveat>) -> Result<CardsReport, Failure> {
-        let answers = self.rows.iter().filter_map(|row| match row {
-            CardRow::Answered(answer) => Some(answer),
-            CardRow::Failed { .. } => None,
-        });
+        let answers = self.rows.iter().filter_map(CardRow::answered);
         let saw_less = answers.clone().find(|it| it.judgement.fits && !it.report.coverage.whole_run);
         let coverage = match (saw_less.or(answers.clone().next()), self.first_failure) {
             (None, Some(failure)) => return Err(failure),

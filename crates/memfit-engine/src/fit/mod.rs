@@ -82,7 +82,7 @@ fn add_extras(
     let has_outliers = searching::share_of_outliers(question, &answer.report).is_some();
     if request.advise || request.confirm || has_outliers || (counts_copies && copies::needs_runs(&answer.run))
     {
-        question.progress.answered(&answer.report.clone().into());
+        question.progress.answered("", &answer.report.clone().into());
     }
     if counts_copies {
         let counted = copies::count(trials, card, question, answer);

@@ -85,6 +85,10 @@ impl Request {
     fn check_combination(&self, job: &Job, question: &Question) -> Result<(), Failure> {
         let conflicts = [
             (self.confirm && !job.card.gpu.is_empty(), "--confirm runs on the local card; leave out --gpu"),
+            (
+                self.confirm && question.is_server,
+                "--confirm cannot end a server; leave it out, and start the server itself",
+            ),
             (self.confirm && job.on_cpu, "trials on the CPU are real already; leave out --confirm"),
             (
                 self.confirm && !question.ranks.is_empty(),

@@ -7,7 +7,9 @@ use memfit_protocol::{Caveat, ChangeKind, Coverage, PeakAt, Peaks, SEARCHED, jud
 pub use memfit_protocol::{Judgement, Serving, Verdict};
 use serde::Serialize;
 
-use crate::failure::ErrorReport;
+use crate::card::ChosenCard;
+use crate::failure::{ErrorReport, Failure};
+use crate::model::ModelReport;
 use crate::off_card::OffCardUse;
 use crate::trial_row::TrialRow;
 
@@ -17,15 +19,16 @@ pub enum Report {
     Card(Box<Judged>),
     Cards(CardsReport),
     Variants(VariantsReport),
+    Model(ModelReport),
 }
 
 impl Report {
     pub fn judgement(&self) -> &Judgement {
         match self {
             Self::Card(answer) => &answer.judgement,
-            Self::Cards(CardsReport { overall, .. }) | Self::Variants(VariantsReport { overall, .. }) => {
-                &overall.judgement
-            }
+            Self::Cards(CardsReport { overall, .. })
+            | Self::Variants(VariantsReport { overall, .. })
+            | Self::Model(ModelReport { overall, .. }) => &overall.judgement,
         }
     }
 }
@@ -348,4 +351,23 @@ pub enum CardRow {
         error: ErrorReport,
         caveats: Vec<Caveat>,
     },
+}
+
+impl CardRow {
+    pub(crate) fn failed(card: &ChosenCard, failure: &Failure) -> Self {
+        Self::Failed {
+            gpu: card.card.name.clone(),
+            judgement: judge(Verdict::CannotRun, None, &failure.caveats),
+            batch_size: None,
+            error: (*failure.error).clone(),
+            caveats: failure.caveats.clone(),
+        }
+    }
+
+    pub fn answered(&self) -> Option<&Judged> {
+        match self {
+            Self::Answered(answer) => Some(answer),
+            Self::Failed { .. } => None,
+        }
+    }
 }

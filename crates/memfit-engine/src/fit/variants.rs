@@ -59,7 +59,10 @@ impl Rows {
         let each = variants.iter().map(|values| Ok((trials.variant(values.clone())?, values)));
         let results = side_by_side(each.collect::<Result<_, Failure>>()?, |trials, values| {
             let words: Vec<String> = values.iter().map(|(name, value)| format!("{name}={value}")).collect();
-            Fitting::new(trials, &card, &question, &(words.join(", ") + ": "))?.answer_question()
+            let context = words.join(", ") + ": ";
+            let answer = Fitting::new(trials, &card, &question, &context)?.answer_question()?;
+            question.progress.answered(&context, &answer.report.clone().into());
+            Ok(answer)
         });
         for (values, result) in variants.iter().zip(results) {
             self.values.extend(self.table.add(attempt, &card, result)?.then(|| values.clone()));

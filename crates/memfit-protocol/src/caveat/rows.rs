@@ -52,6 +52,8 @@ pub const EXTENSION_NOT_BUILT: &str = "extension-not-built";
 pub const KEPT_EVERYTHING: &str = "kept-everything";
 pub const LAUNCH_REFUSED: &str = "launch-refused";
 pub const OVERHEAD_ESTIMATED: &str = "overhead-estimated";
+pub const HUB_KERNELS: &str = "hub-kernels";
+pub const OFFLOADED: &str = "offloaded";
 pub const OWN_CUDA_RUNTIME: &str = "own-cuda-runtime";
 pub const RAM_UNKNOWN: &str = "ram-unknown";
 pub const RAN_ON_CPU: &str = "ran-on-cpu";
@@ -176,11 +178,13 @@ caveats! {
             "{library} was asked for {provider}, and fell back to the CPU. What it would take of a card is not \
              counted."
             => "a runtime fell back to the CPU, and its memory is not counted"
+        Estimate HUB_KERNELS hub_kernels()
+            "On a card, Transformers would fetch fused kernels from the Hub for some of the model's layers. The figures \
+             are those of its plain code, which as a rule needs more. `use_kernels=False` makes a real run the same."
         Estimate "config-only" config_only(folder)
             "{folder} has no weights, so they were taken to have the shapes and the type that its config gives."
         Estimate "no-tokenizer" no_tokenizer(folder)
-            "{folder} has no tokenizer, so each byte of a text was made a token. A real one makes about a quarter \
-             as many."
+            "{folder} has no tokenizer, so memfit made one up, with about four letters of English to a token."
         Estimate "server-estimated" server_estimated(version)
             "The figures are those of vLLM {version}. On a real card, loaded kernels and CUDA graphs take memory \
              outside PyTorch, which is an estimate here."
@@ -367,6 +371,9 @@ caveats! {
         Note "sizes-refused" sizes_refused(sizes, error, rule)
             "The job failed at {sizes} ({error}), so only {rule} were tried."
         Note "max-reached" max_reached(batch) "No size above --max was tried after {batch}."
+        Note OFFLOADED offloaded(ram, disk)
+            "The weights do not fit, so the job's device map puts {ram} of them in the host's RAM and {disk} on disk. \
+             They are copied to the card for every call, which is far slower."
         Note "data-exhausted" data_exhausted()
             "The job has too little data to fill a larger batch. If the real training set is larger, give its size \
              with --samples N."

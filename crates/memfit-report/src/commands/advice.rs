@@ -33,6 +33,7 @@ fn in_words(outcome: &Outcome, baseline: &FitReport) -> String {
     let own = if own.is_empty() { String::new() } else { format!(": {}", own.join("; ")) };
     match outcome.judgement.verdict {
         Verdict::CannotRun => format!("{memory}, but it cannot run{own}"),
+        Verdict::Offloaded => format!("{memory}, with weights offloaded"),
         _ if outcome.judgement.provisional => format!("{memory}, provisional{own}"),
         _ => memory,
     }

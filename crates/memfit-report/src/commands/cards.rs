@@ -8,7 +8,7 @@ use memfit_engine::fit::{CardRow, CardsReport, Judged, Limit, VariantsReport, Ve
 use super::Text;
 use crate::text::printable;
 
-fn result(Judged { judgement, batch_size, report }: &Judged) -> String {
+pub(super) fn result(Judged { judgement, batch_size, report }: &Judged) -> String {
     let shortfall = Size(report.shortfall_bytes.unwrap_or(0));
     let result = match (judgement.verdict, batch_size, report.limited_by) {
         (Verdict::Fits, Some(batch), Some(Limit::Max)) => format!("{batch} (--max)"),
@@ -17,6 +17,7 @@ fn result(Judged { judgement, batch_size, report }: &Judged) -> String {
         (Verdict::Fits, Some(batch), _) => batch.to_string(),
         (Verdict::Fits, None, _) => "fits".to_owned(),
         (Verdict::Tight, ..) => format!("tight by {shortfall}"),
+        (Verdict::Offloaded, ..) => format!("{} offloaded", Size(report.off_card.offloaded_bytes())),
         (Verdict::TooLarge, ..) => format!("{shortfall} short"),
         (Verdict::CannotRun, ..) => "cannot run".to_owned(),
     };

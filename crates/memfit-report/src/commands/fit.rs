@@ -17,6 +17,7 @@ impl Text for Report {
             Self::Card(answer) => return out.write_str(&answer.text_with(&answer.report.caveats)),
             Self::Cards(report) => (report.text(), &report.overall),
             Self::Variants(report) => (report.text(), &report.overall),
+            Self::Model(report) => (report.text(), &report.overall),
         };
         if overall.judgement.verdict == Verdict::CannotRun {
             writeln!(out, "{}\n", first_line::cannot_run(&overall.judgement))?;
@@ -69,6 +70,14 @@ pub fn headline(Judged { judgement, report, .. }: &Judged) -> String {
         return format!("{} {memory}", first_line::cannot_run(judgement));
     }
     let doubts = first_line::doubts(judgement).map(|doubts| format!(" Provisional: {doubts}."));
+    if judgement.verdict == Verdict::Offloaded {
+        let (ram, disk) =
+            (Size(report.off_card.offloaded_ram_bytes), Size(report.off_card.offloaded_disk_bytes));
+        return format!(
+            "Does not fit on the card. The job runs only by offloading weights: {ram} to RAM and {disk} to disk.{}",
+            doubts.unwrap_or_default()
+        );
+    }
     if let Some(server) = report.serving.as_ref().filter(|_| report.searched_context || report.size.is_none())
     {
         return serving::headline(report, server) + &doubts.unwrap_or_default();
@@ -123,7 +132,9 @@ fn answer(report: &FitReport) -> String {
             "Tight. {subject} is about {} over the budget{place}, but runs with no margin (--fraction 1).",
             Size(report.shortfall_bytes.unwrap_or(0))
         ),
-        (Verdict::TooLarge | Verdict::CannotRun, ..) => format!("Does not fit. {}", shortage(report)),
+        (Verdict::Offloaded | Verdict::TooLarge | Verdict::CannotRun, ..) => {
+            format!("Does not fit. {}", shortage(report))
+        }
     }
 }
 

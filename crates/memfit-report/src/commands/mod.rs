@@ -5,6 +5,7 @@ mod calibrate;
 mod cards;
 mod fit;
 mod gpus;
+mod model;
 mod pool;
 mod run;
 mod serving;

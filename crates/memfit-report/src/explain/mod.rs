@@ -54,7 +54,7 @@ impl Report<'_> {
         }
         let Judgement { fits, verdict, provisional, reasons, .. } = &self.explanation.judge();
         let mut explanation = Cow::Borrowed(self.explanation);
-        if *verdict == Verdict::CannotRun {
+        if matches!(verdict, Verdict::CannotRun | Verdict::Offloaded) {
             explanation
                 .to_mut()
                 .devices

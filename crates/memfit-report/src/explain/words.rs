@@ -100,13 +100,18 @@ pub fn headline(explanation: &Explanation) -> String {
     let at =
         explanation.peak_at.as_ref().map(|at| format!(" It comes {}.", one_line(&first_line::moment(at))));
     let shortage = explanation.host_shortage().map(|(needed, limit)| (Size(needed), Size(limit)));
+    let total = explanation.main_device().map(|device| format!(" The peak is {}.", Size(device.total_bytes)));
+    if judgement.verdict == Verdict::Offloaded {
+        return format!(
+            "Does not fit on the card, and runs only by offloading weights.{}",
+            total.unwrap_or_default()
+        );
+    }
     if judgement.verdict == Verdict::CannotRun {
-        let peak =
-            explanation.main_device().map(|device| format!(" The peak is {}.", Size(device.total_bytes)));
         let ram = shortage
             .map(|(needed, limit)| format!(" It needs about {needed} of RAM, and the host has {limit}."));
         return first_line::cannot_run(&judgement)
-            + &ram.or(peak.map(|peak| peak + &at.unwrap_or_default())).unwrap_or_default();
+            + &ram.or(total.map(|total| total + &at.unwrap_or_default())).unwrap_or_default();
     }
     let doubts =
         first_line::doubts(&judgement).map_or(String::new(), |doubts| format!(" (provisional: {doubts})"));

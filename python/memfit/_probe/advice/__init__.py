@@ -34,6 +34,10 @@ _KINDS = (
     "bf16-autocast",
     "fp16-autocast",
     "eight-bit-optimizer",
+    "logits-to-keep",
+    "shorter-length",
+    "lora",
+    "four-bit-weights",
 )
 
 

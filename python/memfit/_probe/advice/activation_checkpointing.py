@@ -20,8 +20,9 @@ class Survey(ModelSurvey):
             model, "gradient_checkpointing_enable"
         ):
             if self.job.trainer == "Trainer":
-                settings = {"use_reentrant": False}
-                return self.job.option(gradient_checkpointing=True, gradient_checkpointing_kwargs=settings)
+                name = "activation_checkpointing"
+                name = name if hasattr(self.job.settings, name) else "gradient_checkpointing"
+                return self.job.option(**{name: True, f"{name}_kwargs": {"use_reentrant": False}})
             return for_model(model, 'MODEL.gradient_checkpointing_enable({"use_reentrant": False})')
         block = repeated_block(model)
         code = (

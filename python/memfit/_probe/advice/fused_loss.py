@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 
 from torch.nn import Module
 
@@ -13,7 +14,9 @@ apply = run_on_model
 
 class Survey(chunked_loss.Survey):
     def offer_for(self, language_model: Module | None, is_plain: bool) -> Change | None:
-        if language_model is None:
+        # From version 1 on, TRL has a fused loss of its own, and turns Liger's off.
+        is_trls = type(self.job.settings).__module__.startswith("trl.")
+        if language_model is None or (is_trls and not sys.modules["trl"].__version__.startswith("0.")):
             return None
         if lacking := needing("liger-kernel", "liger_kernel"):
             return {"code": "", **lacking}

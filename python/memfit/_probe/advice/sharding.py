@@ -41,7 +41,14 @@ class Survey(BaseSurvey):
             code = _CODE.format(model=name, block=repeated_block(model) or "Linear")
             place = "In place of DistributedDataParallel, and before the optimizer is made,"
             return here(code, name=name, place=place)
-        options = {"Trainer": {"fsdp": "full_shard auto_wrap"}, "Lightning": {"strategy": "fsdp"}}
+        # Newer versions of Transformers take a switch in place of the words.
+        is_switch = "bool" in str(
+            getattr(getattr(self.job.settings, "__dataclass_fields__", {}).get("fsdp"), "type", "")
+        )
+        options: dict[str, Any] = {
+            "Trainer": {"fsdp": is_switch or "full_shard auto_wrap"},
+            "Lightning": {"strategy": "fsdp"},
+        }
         return self.job.option(**options[self.job.trainer]) if self.job.trainer in options else None
 
     def offer(self) -> Change | None:

@@ -40,6 +40,8 @@ _WITHOUT_WEIGHTS = (
     ("httpx2", "hollow_hub.answer_requests", "leaves weights out"),
     ("transformers.modeling_utils", "transformers.load_from_configs", "loads a model from its config"),
     ("diffusers.models.modeling_utils", "diffusers.load_from_configs", "loads a model from its config"),
+    ("diffusers.pipelines.pipeline_utils", "diffusers.ignore_variant", "loads a model from its config"),
+    ("safetensors", "hollow_shards.serve", "loads a model from its config"),
     ("transformers.tokenization_utils_base", "hollow_tokenizer.stand_in", "stands in for a tokenizer"),
     ("transformers.models.auto.tokenization_auto", "hollow_tokenizer.stand_in", "stands in for a tokenizer"),
 )
@@ -53,6 +55,11 @@ _ON_THE_NULL_GPU = (
     ("torch.utils.cpp_extension", "fallbacks.note_failed_builds", "notices a failed build"),
     ("onnxruntime", "fallbacks.note_onnx_on_the_cpu", "notices a fallback to the CPU"),
     ("torch.distributed.launcher.api", "torchrun.replace_agent", "runs one rank"),
+    ("accelerate.utils.modeling", "device_maps.in_accelerate", "notices offloading"),
+    ("accelerate.big_modeling", "device_maps.count_in_ram", "counts offloaded weights"),
+    ("transformers.integrations.accelerate", "device_maps.in_transformers", "notices offloading"),
+    ("diffusers.pipelines.pipeline_loading_utils", "device_maps.in_diffusers", "notices offloading"),
+    ("transformers.modeling_utils", "transformers.note_hub_kernels", "notices the Hub's kernels"),
     ("accelerate.commands.launch", "accelerate.give_devices", "counts the ranks"),
     (
         "torch.distributed.distributed_c10d",

@@ -61,7 +61,6 @@ def fill_in_from_pretrained(model_class: Any, stem: str, build: Build) -> None:
         folder = Path(given, kwargs.get("subfolder") or "")
         if not lacks_weights(folder):
             return original(cls, *args, **kwargs)
-        channel.caveat("config-only", folder=folder)
         twin = _twin(folder, stem, lambda: build(cls, str(folder), kwargs))
         originals[twin] = folder
         for name in ("pretrained_model_name_or_path", "subfolder", "variant", "use_safetensors"):
@@ -71,21 +70,37 @@ def fill_in_from_pretrained(model_class: Any, stem: str, build: Build) -> None:
     wrap_class_method(model_class, "from_pretrained", load)
 
 
-def _twin(folder: Path, stem: str, build: Callable[[], tuple[dict[str, Any], Any]]) -> Path:
+def tensors_of(folder: Path, build: Callable[[], tuple[dict[str, Any], Any]]) -> tuple[dict[str, Any], str]:
+    """Those that its checkpoint would hold, and the name of their type."""
     if json.loads((folder / "config.json").read_bytes()).get("quantization_config"):
         ending.refuse(
             "quantised-config",
             f"{folder} has no weights, and the config of a quantised model does not give their shapes; "
             "give its name on the Hub instead",
         )
+    channel.caveat("config-only", folder=folder)
     with sys.modules["torch"].device("meta"):
         tensors, dtype = build()
+    return tensors, str(dtype or "float32").removeprefix("torch.")
+
+
+def write_hollow(path: Path, tensors: dict[str, Any], float_type: str) -> int:
+    """Gives the bytes of the tensors."""
+    header, size = _header(tensors, float_type)
+    with open(path, "wb") as file:
+        file.write(header)
+        file.truncate(len(header) + size)
+    return size
+
+
+def _twin(folder: Path, stem: str, build: Callable[[], tuple[dict[str, Any], Any]]) -> Path:
+    tensors, float_type = tensors_of(folder, build)
     twin = Path(tempfile.mkdtemp(prefix=channel.path(f"filled-{os.getpid()}")), folder.resolve().name)
     twin.mkdir()
     for path in folder.resolve().iterdir():
         if not (_WEIGHTS.fullmatch(path.name) or ".index." in path.name):
             (twin / path.name).symlink_to(path)
-    _write_shards(twin, stem, tensors, str(dtype or "float32").removeprefix("torch."))
+    _write_shards(twin, stem, tensors, float_type)
     return twin
 
 
@@ -95,13 +110,7 @@ def _write_shards(twin: Path, stem: str, tensors: dict[str, Any], float_type: st
     for name, tensor in tensors.items():
         shards.setdefault(f"{stem}-{elements // _SHARD_ELEMENTS:05}.safetensors", {})[name] = tensor
         elements += tensor.numel()
-    total = 0
-    for file_name, shard in shards.items():
-        header, size = _header(shard, float_type)
-        total += size
-        with open(twin / file_name, "wb") as file:
-            file.write(header)
-            file.truncate(len(header) + size)
+    total = sum(write_hollow(twin / file_name, shard, float_type) for file_name, shard in shards.items())
     places = {name: file_name for file_name, shard in shards.items() for name in shard}
     index = {"metadata": {"total_size": total}, "weight_map": places}
     (twin / f"{stem}.safetensors.index.json").write_text(json.dumps(index))

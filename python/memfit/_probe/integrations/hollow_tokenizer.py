@@ -1,4 +1,4 @@
-"""For `--no-weights`: a folder that has only a model's config gets a tokenizer with a token for each byte."""
+"""For `--no-weights`: a folder that has only a model's config gets a tokenizer that stands in for its own."""
 
 from __future__ import annotations
 
@@ -15,6 +15,13 @@ from . import hollow_folders
 
 _FILES = ("*token*", "vocab*", "merges*", "*.model", "tekken*")
 _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+# Each byte that these leave is a token: a short word with its space, or about four letters of English.
+_SHORTENING = (
+    (r"(?<=\b[A-Za-z])[a-z]{1,6}", ""),
+    (r" (?=[A-Za-z])", ""),
+    (r"  +", " "),
+    (r"[^\x00-\x7f]", "u"),
+)
 _CHAT = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -49,6 +56,8 @@ def _of_bytes(size: int, settings: dict[str, Any]) -> Any:
     names += [f"t{number}" for number in range(len(names), size)]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({name: place for place, name in enumerate(names)}, []))
     inner.pre_tokenizer, inner.decoder = as_bytes(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    replaced = [tokenizers.normalizers.Replace(tokenizers.Regex(pattern), by) for pattern, by in _SHORTENING]
+    inner.normalizer = tokenizers.normalizers.Sequence(replaced)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, chat_template=_CHAT, **_SPECIAL, **settings
     )

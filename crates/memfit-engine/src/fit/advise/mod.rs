@@ -114,7 +114,12 @@ pub fn advise(
     (report.advice, report.untried) = (Some(rows), Some(untried.collect()));
     let was_partial = std::mem::replace(&mut report.advice_is_partial, true);
     first_failure.map_or(Ok(()), Err)?;
-    let best = advising.best_set(alone, report)?;
+    let same_task: Vec<_> = alone.iter().filter(|(it, _)| !words::changes_the_task(it)).cloned().collect();
+    let has_last_resort = same_task.len() < alone.len() && !report.has_room();
+    let mut best = advising.best_set(same_task, report)?;
+    if has_last_resort && !best.as_ref().is_some_and(|(_, best)| best.has_room()) {
+        best = advising.best_set(alone, report)?;
+    }
     // A larger card does nothing for the host's RAM.
     if !report.has_room()
         && report.limited_by != Some(Limit::HostMemory)

@@ -1,6 +1,5 @@
 //! When no set of changes fits: what stands in the way, and what the job would fit on.
 
-use memfit_device::Card;
 use memfit_protocol::Change;
 
 use super::Advising;
@@ -23,18 +22,7 @@ impl Advising<'_> {
         // NCCL's buffers come along to another card.
         let beside = least.budget.overhead_bytes.saturating_sub(self.card.card.overhead_bytes);
         let size = least.trials.iter().filter_map(|trial| trial.batch_size).min();
-        let own = self.card.card.capability.min((8, 0));
-        let mut cards: Vec<_> = Card::all()
-            .filter(|card| card.capability >= own && !card.driver_name.contains(" MIG "))
-            .map(|card| self.card.in_place(card))
-            .filter(|card| {
-                card.budget(self.question.fraction).is_ok_and(|budget| budget.bytes() >= needed + beside)
-            })
-            .collect();
-        // Of cards of one size on the box, those that have been measured are the better known.
-        cards.sort_by_key(|card| {
-            (card.card.total_bytes >> 32, card.card.total_is_estimated, card.card.capability)
-        });
+        let cards = self.card.larger_ones(self.question.fraction, needed + beside);
         let mut smallest_gpu = None;
         for card in cards.iter().take(MOST_CARDS_TRIED) {
             let elsewhere = Advising { card, ..*self };

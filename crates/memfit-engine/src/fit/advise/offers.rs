@@ -42,6 +42,7 @@ pub fn gather(
     survey.changes.retain(|change| match change.kind {
         // The user's batch is the micro-batch.
         ChangeKind::MicroBatch if is_searched && question.searched == memfit_protocol::SEARCHED => false,
+        ChangeKind::ShorterLength => !is_searched || question.searched == memfit_protocol::SEARCHED,
         // What is small now may fill the card at a larger size.
         ChangeKind::ActivationCheckpointing | ChangeKind::OffloadActivations => {
             is_searched || explanation.as_ref().is_none_or(|it| most_activations(it) >= least)

@@ -36,6 +36,10 @@ fn row(kind: ChangeKind) -> (&'static str, &'static str, &'static str, bool, boo
         Bf16Autocast => ("bf16 autocast", STEP, "8 bits of precision in products", false, true),
         Fp16Autocast => ("fp16 autocast", STEP, "a narrow range, which needs loss scaling", false, true),
         EightBitOptimizer => ("An 8-bit optimizer", OPTIMIZER, "its state is quantised", false, true),
+        LogitsToKeep => ("Logits of the last token only", "In the call of the model", "the other positions have no logits, so it suits a next token and not a perplexity", false, true),
+        ShorterLength => ("A shorter length", "Where texts are cut or packed", "the model never sees the rest of a longer text", false, true),
+        Lora => ("LoRA", "After the model is loaded", "only small adapters are trained, and they want a higher learning rate", false, true),
+        FourBitWeights => ("4-bit weights", "Where the model is loaded", "the weights are rounded, which changes the model's outputs", true, true),
     }
 }
 
@@ -51,10 +55,19 @@ pub fn price(change: &Change) -> Price {
     }
 }
 
+/// It makes another job of the user's, and not the same one in less memory.
+pub fn changes_the_task(change: &Change) -> bool {
+    use ChangeKind::{FourBitWeights, LogitsToKeep, Lora, ShorterLength};
+    matches!(change.kind, LogitsToKeep | ShorterLength | Lora | FourBitWeights)
+}
+
 /// With both, only the first is made.
 pub fn replaces(change: &Change, other: &Change) -> bool {
-    use ChangeKind::{ChunkedLoss, EightBitOptimizer, FusedLoss, FusedOptimizer};
-    matches!((change.kind, other.kind), (EightBitOptimizer, FusedOptimizer) | (FusedLoss, ChunkedLoss))
+    use ChangeKind::{ChunkedLoss, EightBitOptimizer, FourBitWeights, FusedLoss, FusedOptimizer, Lora};
+    matches!(
+        (change.kind, other.kind),
+        (EightBitOptimizer, FusedOptimizer) | (FusedLoss, ChunkedLoss) | (FourBitWeights, Lora)
+    )
 }
 
 pub fn describe(change: &Change) -> ChangeInWords {
