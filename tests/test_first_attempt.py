@@ -138,3 +138,17 @@ def test_the_peak_of_an_installed_tool_is_at_its_own_line(memfit, tmp_path):
         assert (answer["peak_at"]["file"], answer["peak_at"]["line"]) == (str(folder / "tool.py"), 3)
     peak = answer["devices"][0]["peak"]
     assert (peak["file"], peak["line"]) == (str(folder / "tool.py"), 3)
+
+
+def test_a_model_that_reads_values_on_both_devices_takes_little_ram(memfit):
+    job = memfit.script("""
+        import torch
+        class Model(torch.nn.Linear):
+            def forward(self, x, lengths):
+                longest = [int(torch.tensor(lengths).cuda().max()) for _ in range(9)]
+                return super().forward(x[: max(longest)])
+        model = Model(8, 8).cuda()
+        for _ in range(9):
+            model(torch.ones(9, 8).cuda(), [3, 5]).sum().backward()
+    """)
+    assert memfit.json("fit", *T4, "--", *job)["host_peak_bytes"] < 2 << 30

@@ -78,6 +78,8 @@ assert list(map(len, data.random_split(Own("train"), [0.9, 0.1]))) == [18_000, 2
 assert len(data.Subset(Own("train"), range(7))) == 7
 for dataset in (Duck(), [1, 2, 3], data.TensorDataset(torch.ones(3))):
     assert sum(1 for _ in data.DataLoader(dataset, 1000)) == 20, dataset
+val_set = Duck()
+assert len(data.SequentialSampler(val_set)) == 2000
 assert sum(map(len, data.DataLoader(Stream(), 1000, num_workers=2))) == 20_000
 
 cifar, digits = datasets.CIFAR10("data", download=True), datasets.MNIST("data", train=False, transform=resize)

@@ -111,6 +111,8 @@ class FitResult(Answer, Outcome):
 def _result(outcome: Outcome) -> str:
     if outcome.verdict == "cannot-run":
         return "cannot run"
+    if outcome.verdict == "offloaded":
+        return "offloaded"
     largest = "fits" if outcome.batch_size is None else str(outcome.batch_size)
     return largest if outcome.fits else f"{size(outcome.shortfall_bytes)} short"
 

@@ -9,7 +9,7 @@ use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use memfit_engine::fit::Judged;
 use memfit_engine::{Progress, SoFar, TrialRow};
 use memfit_protocol::{Standing, thousands};
-use memfit_report::{Text, headline};
+use memfit_report::{Text, headline, row_in_words};
 
 use crate::output::note;
 
@@ -90,7 +90,8 @@ impl Progress for Terminal {
     }
 
     fn answered(&self, context: &str, answer: &Judged) {
-        self.note(&format!("{context}so far: {}", headline(answer)));
+        let words = if context.is_empty() { headline(answer) } else { row_in_words(answer) };
+        self.note(&format!("{context}so far: {words}"));
     }
 
     fn note(&self, message: &str) {

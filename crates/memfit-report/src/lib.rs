@@ -8,5 +8,5 @@ mod json;
 pub mod text;
 
 #[cfg(feature = "commands")]
-pub use commands::{GpusReport, Text, headline, job_table};
+pub use commands::{GpusReport, Text, headline, job_table, row_in_words};
 pub use json::{judged_to_json, to_json};

@@ -24,6 +24,13 @@ pub(super) fn result(Judged { judgement, batch_size, report }: &Judged) -> Strin
     if judgement.provisional { result + " *" } else { result }
 }
 
+/// For the user who waits for the rest of the table.
+pub fn row_in_words(answer: &Judged) -> String {
+    let size = answer.batch_size.map(|_| format!("largest {} ", answer.report.size_name()));
+    let peak = Size(answer.report.peaks.peak_allocated_bytes);
+    format!("{}{}, with a peak of {peak}", size.unwrap_or_default(), result(answer))
+}
+
 /// `heading` and each row's label have the same width.
 fn write_table(out: &mut String, heading: &str, rows: &[(String, &CardRow)]) -> fmt::Result {
     let searched = rows.iter().find_map(|(_, row)| match row {

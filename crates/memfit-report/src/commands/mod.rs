@@ -13,6 +13,7 @@ mod top;
 
 use memfit_trace::Caveat;
 
+pub use cards::row_in_words;
 pub use fit::headline;
 pub use gpus::GpusReport;
 pub use top::job_table;

@@ -19,14 +19,11 @@ class Survey(PretrainedSurvey):
         limit = getattr(self.job.settings, "max_length", None)
         length = limit or inputs["input_ids"].shape[1]
         lengths = [it for it in (length * 3 // 4, length // 2) if it >= _SHORTEST and trains]
-        if limit:
-            return in_degrees([self.job.option(max_length=it) for it in lengths])
-        return in_degrees(
-            [
-                {"code": f"tokenizer(..., truncation=True, max_length={it})", "target": str(it)}
-                for it in lengths
-            ]
-        )
+        return in_degrees([{"kind": "shorter-length", **self._to(it, bool(limit))} for it in lengths])
+
+    def _to(self, length: int, is_option: bool) -> Change:
+        plain = {"code": f"tokenizer(..., truncation=True, max_length={length})", "target": str(length)}
+        return self.job.option(max_length=length) if is_option else plain
 
 
 def apply(change: Change) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..core import channel
-from ..core.users_code import LIBRARY, USER, frames
+from ..core.users_code import LIBRARY, USER, frames, variables
 
 _EVALUATION = re.compile(
     r"(?<![a-z])(val|valid|validation|test|testing|eval|dev)(set|data|loader|dataset)?(?![a-z])"
@@ -50,13 +50,14 @@ def names_evaluation(names: Iterable[Any]) -> bool | None:
     return any(map(_EVALUATION.search, words)) or None
 
 
-def is_for_evaluation(arguments: Mapping[str, Any]) -> bool:
+def is_for_evaluation(arguments: Mapping[str, Any], dataset: object = None) -> bool:
     """By what the job passes, or else by its name for the result. A doubtful one is for training."""
     for name, value in arguments.items():
         if isinstance(value, bool) and (told := names_evaluation([name])) is not None:
             return told == value
-    callers = itertools.islice(frames(USER, LIBRARY), _CALLERS)
+    callers = list(itertools.islice(frames(USER, LIBRARY), _CALLERS))
+    held = [name for frame in callers for name, it in variables(frame) if it is dataset is not None]
     lines = (linecache.getline(frame.f_code.co_filename, frame.f_lineno) for frame in callers)
     targets = ([found[1]] for line in lines if (found := re.match(r"\s*([\w.]+)\s*=", line)))
-    answers = map(names_evaluation, itertools.chain([list(arguments.values())], targets))
+    answers = map(names_evaluation, itertools.chain([list(arguments.values()), held], targets))
     return next((answer for answer in answers if answer is not None), False)

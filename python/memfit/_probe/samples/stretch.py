@@ -127,7 +127,7 @@ def begin(dataset: Any, arguments: dict[str, Any]) -> None:
     fields = getattr(dataset, "__dict__", None)
     if fields is None or any(map(_holds_a_set, fields.values())):
         return
-    state = fields[_STATE] = _Stretch(counts.is_for_evaluation(arguments))
+    state = fields[_STATE] = _Stretch(counts.is_for_evaluation(arguments, dataset))
     for name in _ONE_FOR_EACH_SAMPLE:
         column = fields.get(name)
         real = present(dataset) if column is not None else None

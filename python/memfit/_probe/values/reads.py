@@ -238,21 +238,24 @@ class Trace:
 
 
 class Program:
-    """It has a copy of its own of each storage, in which the tensors lie as they did."""
+    """It has a copy of its own of the bytes of each storage, in which the tensors lie as they did."""
 
     def __init__(self, sources: list[tuple[int, _View]], steps: list[_Step], views: list[_View]) -> None:
-        extents: dict[int, tuple[int, int]] = {}
-        for storage, (start, *_), size in views:
-            low, high = extents.get(storage, (start, start))
-            extents[storage] = min(low, start - start % 16), max(high, start + size)
+        # Only views that overlap share a copy, since a new storage may have a freed one's identity.
+        ends: dict[tuple[int, int], int] = {}
+        extents: dict[tuple[int, int], tuple[int, int]] = {}
+        extent = (0, 0)
+        for storage, start, size in sorted({(it.storage, it.layout.start, it.size) for it in views}):
+            if storage != extent[0] or start > ends.get(extent, -1):
+                extent = storage, start - start % 16
+            extents[storage, start], ends[extent] = extent, max(ends.get(extent, 0), start + size)
         self._copies = {
-            it: torch.empty(high - low + 16, dtype=torch.uint8, device="cpu")
-            for it, (low, high) in extents.items()
+            it: torch.empty(end - it[1] + 16, dtype=torch.uint8, device="cpu") for it, end in ends.items()
         }
 
         def twin(view: _View) -> Tensor:
-            start = self._copies[view.storage].data_ptr() + view.layout.start - extents[view.storage][0]
-            return memory.alias(start, *view.layout[1:])
+            own = extents[view.storage, view.layout.start]
+            return memory.alias(self._copies[own].data_ptr() + view.layout.start - own[1], *view.layout[1:])
 
         with memory.cpu_only():
             self._sources = [(place, twin(view), view.size) for place, view in sources]
