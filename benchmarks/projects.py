@@ -69,7 +69,10 @@ def main(listed: str, *names: str) -> None:
     print("| Project | Batch | Trials | Start-up | First answer | Final answer (units) | Provisional |")
     print("|---|--:|--:|--:|--:|--:|---|")
     for name in names or projects:
-        print(f"| {name} | {measure(projects[name], unit)} |", flush=True)
+        try:
+            print(f"| {name} | {measure(projects[name], unit)} |", flush=True)
+        except subprocess.CalledProcessError as error:
+            print(f"| {name} | Its dry run failed: {error.stderr.decode()[-300:]!r} |", flush=True)
 
 
 if __name__ == "__main__":

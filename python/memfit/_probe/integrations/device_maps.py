@@ -57,7 +57,7 @@ def _measure(original: Callable[..., Any], max_memory: Any = None) -> Any:
 
 def _infer(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     places = original(model, *args, **kwargs)
-    dtype = kwargs.get("dtype")
+    dtype: Any = kwargs.get("dtype")
 
     def size(weight: Any) -> int:
         is_cast = isinstance(dtype, sys.modules["torch"].dtype) and weight.is_floating_point()
