@@ -1,6 +1,6 @@
 """Holds memfit to the figures in published.md, which others measured on real cards.
 
-    measured.py t4 | cnn | generation | finetuning | peft | torchtitan    peaks of dry runs, against the cards'
+    measured.py t4 | cnn | generation | finetuning | peft | torchtitan    dry runs, against the cards
     measured.py ladder                      answers of `fit`, against the batches that ran and failed
 
 Each table's job runs with the libraries that the figures were measured with, where those differ in what they

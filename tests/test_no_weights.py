@@ -30,7 +30,7 @@ def read(hub, memfit):
     folder = hub.root / "org/model"
     folder.mkdir(parents=True)
     save_file(
-        {"wide": np.ones((1024, 1024), "f4"), "experts": np.array([8.0], "f4")}, folder / "1.safetensors"
+        {"wide": np.ones((1024, 1024), "f4"), "experts": np.array([8.0], "f2")}, folder / "1.safetensors"
     )
     save_file({"ids": np.arange(900)}, folder / "2.safetensors")
     (folder / "model.onnx").write_bytes(b"x" * 2 * MIB)

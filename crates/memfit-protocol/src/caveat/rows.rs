@@ -62,7 +62,7 @@ pub const SAMPLES_REPEATED: &str = "samples-repeated";
 pub const STOOD_IN: &str = "stood-in";
 /// Codes that an answer may hold more than once, with different details.
 pub(super) const REPEATING: &[&str] =
-    &["hook-skipped", "import-failed", "pictures-made-up", "report-incomplete", STOOD_IN];
+    &["hook-skipped", "import-failed", "no-stand-in", "pictures-made-up", "report-incomplete", STOOD_IN];
 /// With these a real run may also need less. Any other that went unseen can only add to the need.
 pub(crate) const EITHER_WAY: &[&str] = &[
     "data-dependent-size",
@@ -72,6 +72,7 @@ pub(crate) const EITHER_WAY: &[&str] = &[
     "growth-carried",
     "cut-short",
     "import-failed",
+    "no-stand-in",
     EXTENSION_NOT_BUILT,
 ];
 
@@ -165,7 +166,7 @@ caveats! {
             "The import of {library} failed at {place}, and the job went on without it. If the real machine has it, \
              give --with {library}, and if not, --with none."
             => "an import failed that may work on the real machine"
-        Unseen "import-failed" import_failed_for_good(library, module, place)
+        Unseen "no-stand-in" no_stand_in(library, module, place)
             "The import of {module} failed at {place}, and the job went on without it. memfit has no stand-in for \
              that part of {library}, so the figures are those of the job's fallback. If the real machine lacks it \
              too, give --with none."

@@ -14,7 +14,7 @@ RECORDS_FILE = "records.jsonl"
 _folder = os.environ.get(FOLDER_VARIABLE)
 _settings: dict[str, Any] = {}
 # What is said once, by its key. A warm parent's imports are also those of its trials, which repeat it.
-_sent: dict[tuple[str, object], tuple[str, dict[str, Any]]] = {}
+_sent: dict[tuple[str, object], Callable[[], None]] = {}
 _connect_callbacks: list[Callable[[], None]] = []
 
 
@@ -25,9 +25,7 @@ def connect(folder: str) -> None:
     with open(path("settings.json"), encoding="utf-8") as file:
         _settings.clear()
         _settings.update(json.load(file))
-    for kind, fields in _sent.values():
-        send(kind, **fields)
-    for callback in _connect_callbacks:
+    for callback in (*_sent.values(), *_connect_callbacks):
         callback()
 
 
@@ -58,16 +56,16 @@ def send(kind: str, **fields: Any) -> None:
 
 
 def send_once(kind: str, **fields: Any) -> None:
-    _send_first((kind, repr(fields)), kind, fields)
+    _send_first((kind, repr(fields)), lambda: send(kind, **fields))
 
 
 def caveat(code: str, **details: object) -> None:
     """Tells the user what this answer could not see, once. The words are in the crate memfit-protocol."""
     words = {name: str(value) for name, value in details.items()}
-    _send_first((code, details.get("library")), "caveat", {"code": code, "details": words})
+    _send_first((code, details.get("library")), lambda: send("caveat", code=code, details=words))
 
 
-def _send_first(key: tuple[str, object], kind: str, fields: dict[str, Any]) -> None:
+def _send_first(key: tuple[str, object], sending: Callable[[], None]) -> None:
     if key not in _sent:
-        _sent[key] = kind, fields
-        send(kind, **fields)
+        _sent[key] = sending
+        sending()

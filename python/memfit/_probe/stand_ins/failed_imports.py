@@ -51,7 +51,7 @@ def _tell(library: str, module: str | None, where: str) -> None:
     if module is None:
         channel.caveat("import-failed", library=library, place=where)
     else:
-        channel.caveat("import-failed", library=library, module=module, place=where)
+        channel.caveat("no-stand-in", library=library, module=module, place=where)
 
 
 @functools.cache
