@@ -125,6 +125,8 @@ impl Evidence<'_> {
             "it uses what a library does not have, so check that its packages have the versions that the project asks for"
         } else if error.contains("dispatched on the CPU or the disk") {
             "its quantised weights do not fit the card, and cannot be offloaded; name a larger card"
+        } else if error.contains("cannot open shared object file") {
+            "a system library that it needs is not here; install that"
         } else if error.contains("can't open file") {
             "Python did not find the script; check its path"
         } else if self.caveat(caveat::EXTENSION_NOT_BUILT).is_some() && self.output.contains("cpp_extension")
@@ -185,6 +187,10 @@ mod tests {
             ("TypeError: Cosine.__init__() got an unexpected keyword argument 't_mul'", "versions"),
             ("AttributeError: module 'numpy' has no attribute 'float'", "versions"),
             ("FileNotFoundError: [Errno 2] No such file or directory: '/data/train'", "--samples N"),
+            (
+                "OSError: libmpi.so: cannot open shared object file: No such file or directory",
+                "system library",
+            ),
             ("RuntimeError: Dataset not found or corrupted.", "--samples N"),
             ("FileNotFoundError: [Errno 2] No such file or directory: 'vit.pth'", "checkpoint"),
         ] {
