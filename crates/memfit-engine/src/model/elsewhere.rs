@@ -27,7 +27,9 @@ impl Asking<'_> {
         let larger = self.card.larger_ones(report.budget.fraction, needed);
         let others =
             larger.into_iter().take(MOST_TRIED).map(|it| Elsewhere { gpu: it.card.name, gpu_count: count });
-        let fewest = needed.saturating_mul(count.into()).div_ceil(report.budget_bytes).next_power_of_two();
+        // FSDP trains weights in fp32, with twice the bytes of one card's bf16.
+        let shares = if task == Task::Full && count == 1 { 2 } else { u64::from(count) };
+        let fewest = needed.saturating_mul(shares).div_ceil(report.budget_bytes).next_power_of_two();
         let most = if task == Task::Generate { MOST_CARDS_TO_GENERATE } else { MOST_CARDS };
         let counts = (0..MOST_TRIED).filter_map(|doublings| u32::try_from(fewest << doublings).ok());
         let more =

@@ -95,6 +95,8 @@ settings = TrainingArguments(
     fp16=not has_bf16,
     activation_checkpointing=True,
     fsdp=cards > 1 or None,
+    # Otherwise each card would hold whole gradients while it accumulates.
+    accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": True}},
     remove_unused_columns=False,
     save_strategy="no",
     report_to="none",

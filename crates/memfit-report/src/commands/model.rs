@@ -53,7 +53,7 @@ impl Text for ModelReport {
             self.variants.iter().map(|it| (it.task.name(), it.settings.to_owned())).collect();
         settings.push((
             "all",
-            "bf16, or fp16 before Ampere; SDPA; text only; FSDP to train on several cards".to_owned(),
+            "bf16, or fp16 before Ampere; SDPA; text only; on several cards, FSDP with fp32 state".to_owned(),
         ));
         write!(out, "\nSettings:\n{}", text::labelled(&settings))?;
         writeln!(out, "\nAdd --task NAME --script to print the script behind a row.")

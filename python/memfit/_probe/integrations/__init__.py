@@ -96,6 +96,7 @@ _ON_THE_NULL_GPU = (
 _WITH_VALUES = (
     ("transformers.modeling_utils", "transformers.skip_weights", "keeps weights out of RAM"),
     ("diffusers.models.modeling_utils", "diffusers.skip_weights", "keeps weights out of RAM"),
+    ("accelerate.utils.fsdp_utils", "accelerate.skip_weights", "keeps weights out of RAM"),
     ("timm.layers.weight_init", "timm.skip_initialisation", "keeps weights out of RAM"),
 )
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..core import ranks
 from ..core.patches import wrap
+from ..values import weights
 
 
 def give_devices(launch: Any) -> None:
@@ -14,3 +15,9 @@ def give_devices(launch: Any) -> None:
         return result
 
     wrap(launch, "_validate_launch_command", planned)
+
+
+def skip_weights(fsdp: Any) -> None:
+    """It casts the whole model to fp32 on the host, and only then shards it."""
+    if hasattr(fsdp, "fsdp2_prepare_model"):
+        weights.skip_in(fsdp, "fsdp2_prepare_model")

@@ -41,6 +41,10 @@ def skip_in_from_pretrained(model_class: Any) -> None:
     wrap_class_method(model_class, "from_pretrained", _while_loading)
 
 
+def skip_in(owner: Any, name: str) -> None:
+    wrap(owner, name, _while_loading)
+
+
 def _while_loading(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with _copies_skipped():
         return function(*args, **kwargs)
