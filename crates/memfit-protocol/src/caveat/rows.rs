@@ -149,10 +149,6 @@ caveats! {
         Estimate SAMPLES_REPEATED samples_repeated(count, others)
             "The training set was taken to have at least {count} samples like those that are here, and a set for \
              evaluation at least {others}."
-        Unseen "samples-unused" samples_unused()
-            "--samples changed nothing, since the job has no data set of PyTorch's or Hugging Face's. The answer is \
-             for the data that is here."
-            => "the data that is here could not stand for more"
         Unseen "samples-differ" samples_differ(present, count)
             "The {present} samples that stand for {count} differ in size, and the real set probably has larger ones. \
              Put its largest among them."
@@ -372,6 +368,10 @@ caveats! {
         Note "sizes-refused" sizes_refused(sizes, error, rule)
             "The job failed at {sizes} ({error}), so only {rule} were tried."
         Note "max-reached" max_reached(batch) "No size above --max was tried after {batch}."
+        Unseen "samples-unused" samples_unused()
+            "--samples changed nothing, since the job has no data set of PyTorch's or Hugging Face's. The answer is \
+             for the data that is here."
+            => "the data that is here could not stand for more"
         Note OFFLOADED offloaded(ram, disk)
             "The weights do not fit, so the job's device map puts {ram} of them in the host's RAM and {disk} on disk. \
              They are copied to the card for every call, which is far slower."

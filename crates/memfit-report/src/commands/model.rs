@@ -23,8 +23,13 @@ fn write_row(out: &mut String, ModelRow { row, task, fits_on, .. }: &ModelRow) -
     let fits = if answer.judgement.fits { "yes" } else { "no" };
     let peak = Size(answer.report.peaks.peak_allocated_bytes);
     let host = answer.report.off_card.host_peak_bytes.map_or(String::new(), |bytes| Size(bytes).to_string());
-    let other =
-        fits_on.as_ref().map(|Elsewhere { gpu, gpu_count }| format!("  {}", cards_named(gpu, *gpu_count)));
+    let other = fits_on.as_ref().map(|Elsewhere { gpu, gpu_count, host_peak_bytes }| {
+        // Each rank loads the whole model, so several need far more RAM than the row says.
+        let ram = host_peak_bytes
+            .filter(|_| *gpu_count > 1)
+            .map(|it| format!(", with {} of RAM in each node", Size(it)));
+        format!("  {}{}", cards_named(gpu, *gpu_count), ram.unwrap_or_default())
+    });
     writeln!(
         out,
         "{:10}{fits:4}{:>22}{peak:>12}{host:>12}{}",
