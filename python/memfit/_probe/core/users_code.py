@@ -106,9 +106,9 @@ def place(frame: FrameType) -> str:
     return f"{file.removeprefix(_STARTED_IN)}:{frame.f_lineno}"
 
 
-def line_to_show() -> FrameType | None:
+def line_to_show(start: FrameType | None = None) -> FrameType | None:
     """The user's innermost line. Where that only calls an installed tool's `main`, it is the tool's."""
-    stack = list(frames(USER, LIBRARY))
+    stack = list(frames(USER, LIBRARY, start=start))
     is_typed_in = bool(stack) and stack[-1].f_code.co_filename == "<string>"
     stack = [it for it in stack if is_typed_in or it.f_code.co_filename != "<string>"]
     if len(stack) > 1 and origin(stack[-2].f_code.co_filename) == LIBRARY:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from ..core import channel, ending
-from ..core.users_code import LIBRARY, USER, frames
+from ..core.users_code import line_to_show
 
 _POLL_SECONDS = 0.1
 # The job's next call of a model is the safer place to stop, but may be long in coming.
@@ -37,8 +37,7 @@ def _watch(request: str, main: int) -> None:
     # The process that uses the card speaks first, and not its helpers.
     _sleep(0 if tell else 2 * _POLL_SECONDS)
     innermost = sys._current_frames().get(main)
-    lines = (frame for whose in (USER, LIBRARY) for frame in frames(whose, start=innermost))
-    if innermost and (frame := next(lines, None)):
+    if innermost and (frame := line_to_show(innermost)):
         channel.send("stood", file=frame.f_code.co_filename, line=frame.f_lineno)
     is_asked_to_stop = True
     _sleep(_GRACE_SECONDS)
