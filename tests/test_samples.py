@@ -136,3 +136,15 @@ def test_a_projects_own_module_named_datasets_is_left_alone(memfit, tmp_path):
     (tmp_path / "datasets.py").write_text("")
     result = memfit("dry-run", *T4, "--samples", 10, "--", *memfit.script("import datasets"))
     assert result.returncode == 0 and "hook" not in result.stderr
+
+
+def test_a_set_that_lies_on_the_card_takes_the_room_of_all_its_samples(memfit):
+    job = memfit.script(
+        TRAIN
+        + """
+rows = torch.ones(5, 4096).cuda()
+sets = data.TensorDataset(rows), data.DataLoader([(it.clone(),) for it in rows])
+"""
+    )
+    answer = memfit.json("fit", *T4, "--samples", 10_000, "--", *job)
+    assert answer["peak_requested_bytes"] == 2 * 10_000 * 4096 * 4
