@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from ..core.patches import wrap
 from .job import Job
-from .offers import BaseSurvey, Change, for_model, here, line_here, run_on_model
+from .offers import BaseSurvey, Change, for_model, here, is_at, run_on_model
 from .options import users_own_call
 
 # With fewer classes, the logits are small beside what made them.
@@ -83,9 +83,7 @@ def apply(change: Change) -> None:
     exec(change["code"], defined)
 
     def chunk(original: Callable[..., Any], input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if line_here() != {"file": change["file"], "line": change["line"]} or not _is_plain(
-            input, target, *args, **kwargs
-        ):
+        if not is_at(change) or not _is_plain(input, target, *args, **kwargs):
             return original(input, target, *args, **kwargs)
         return defined["chunked_cross_entropy"](input, target, kwargs.get("ignore_index", -100))
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from . import lora
-from .offers import Change, needing
-from .pretrained import PretrainedSurvey, around_loading, is_at
+from .offers import Change, is_at, needing
+from .pretrained import PretrainedSurvey, around_loading
 
 _SETTINGS = """\
 from transformers import BitsAndBytesConfig

@@ -6,9 +6,9 @@ from typing import Any
 from torch.nn import Module
 
 from .. import events
-from .offers import Change, here
+from .offers import Change, here, is_at
 from .options import users_own_call
-from .pretrained import PretrainedSurvey, is_at
+from .pretrained import PretrainedSurvey
 
 
 class Survey(PretrainedSurvey):

@@ -3,8 +3,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .offers import Change, needing
-from .pretrained import PretrainedSurvey, around_loading, is_at
+from .offers import Change, is_at, needing
+from .pretrained import PretrainedSurvey, around_loading
 
 CODE = """\
 from peft import LoraConfig, get_peft_model

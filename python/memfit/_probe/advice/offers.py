@@ -31,6 +31,10 @@ def line_here() -> Change:
     return {"file": os.path.abspath(frame.f_code.co_filename), "line": frame.f_lineno} if frame else {}
 
 
+def is_at(change: Change) -> bool:
+    return line_here() == {"file": change["file"], "line": change["line"]}
+
+
 def here(code: str, target: str = "", **more: Any) -> Change:
     """An offer of `code`, at that line."""
     return {"code": code, "target": target, **more, **line_here()}

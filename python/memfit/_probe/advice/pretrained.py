@@ -24,10 +24,6 @@ def around_loading(load: _Load) -> None:
     )
 
 
-def is_at(change: Change) -> bool:
-    return line_here() == {"file": change["file"], "line": change["line"]}
-
-
 class PretrainedSurvey(BaseSurvey):
     """Makes its offer at the first call of the largest language model that the script has loaded."""
 

@@ -33,7 +33,7 @@ _started = time.time()
 
 def install() -> None:
     for name in ("_apply", "load_state_dict"):
-        wrap(torch.nn.Module, name, _while_loading)
+        skip_in(torch.nn.Module, name)
     torch.load = _mapping_large_files(torch.load)
 
 
